@@ -1,0 +1,35 @@
+"""Out-of-distribution detection on long-tailed images.
+
+The names below are the public interface. They load on first use, so `ltood --help` needs no torch.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "load_classifier": "models.checkpoints",
+    "Classifier": "models.classifier",
+    "Preprocessing": "preprocessing",
+    "create_detector": "detectors",
+    "list_detectors": "detectors",
+    "NotApplicable": "detectors",
+    "save_detector": "evaluation.storage",
+    "load_detector": "evaluation.storage",
+    "ood_metrics": "evaluation.metrics",
+    "Predictor": "evaluation.predictor",
+    "LongTailData": "data.module",
+    "OODEvaluation": "callbacks",
+    "TrainingCost": "callbacks",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ltood' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"ltood.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

@@ -1,0 +1,26 @@
+"""Progress bars and notes, on standard error and from the first process only."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def is_first_process() -> bool:
+    """Known from the launcher's variables, so also before the processes have met."""
+    rank = next((os.environ[k] for k in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if k in os.environ), "0")
+    return rank == "0" and ("RANK" in os.environ or os.environ.get("NODE_RANK", "0") == "0")
+
+
+def progress(items: Iterable[Any] | None, description: str, **options: Any) -> Any:
+    # A log file gets a line now and then instead of ten a second.
+    interval = 0.1 if sys.stderr.isatty() else 15
+    defaults = {"leave": False, "delay": 1, "mininterval": interval, "maxinterval": 60}
+    return tqdm(items, description, disable=not is_first_process(), **(defaults | options))
+
+
+def note(message: str) -> None:
+    if is_first_process():
+        tqdm.write(message, file=sys.stderr)
