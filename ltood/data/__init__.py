@@ -1,0 +1,1 @@
+"""Image sources, long-tail splits, augmentation and the DataModule."""

@@ -1,0 +1,49 @@
+"""Long-tailed splits, and the many, medium and few-shot groups."""
+
+import numpy as np
+
+GROUPS = ("many", "medium", "few")
+
+
+def long_tail_counts(largest: int, classes: int, imbalance: float) -> list[int]:
+    """The standard profile: exponential from `largest` down to `largest / imbalance`, truncated."""
+    return [max(int(largest * (1 / imbalance) ** (c / max(classes - 1, 1))), 1) for c in range(classes)]
+
+
+def frequency_rank(counts: np.ndarray) -> np.ndarray:
+    """0 for the largest class. Classes of equal size keep their label order."""
+    return np.argsort(np.argsort(-counts, kind="stable"))
+
+
+def place_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each image, how many of its class come before it."""
+    order = np.argsort(labels, kind="stable")
+    place = np.empty(len(labels), dtype=np.int64)
+    place[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return place
+
+
+def long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
+    """Which images stay: the first of each class in file order, as in every published baseline."""
+    counts = np.bincount(labels)
+    quota = np.zeros_like(counts)
+    present = counts > 0
+    profile = np.array(long_tail_counts(counts.max(), present.sum(), imbalance))
+    quota[present] = profile[frequency_rank(counts[present])]
+    return place_in_class(labels) < quota[labels]
+
+
+def leftover(labels: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Indices of about 1,000 images that a split left out, at least 10 a class where there are any."""
+    spare = np.flatnonzero(~kept)
+    return spare[place_in_class(labels[spare]) < max(1000 // len(np.unique(labels)), 10)]
+
+
+def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """A mask over the classes for each group. Classes with no training image are few-shot."""
+    sizes = np.sort(counts[counts > 0])[::-1]
+    if len(sizes) <= 100:
+        upper, lower = sizes[34 * len(sizes) // 100], sizes[67 * len(sizes) // 100]
+    else:
+        upper, lower = 100, 20
+    return {"many": counts > upper, "medium": (counts <= upper) & (counts >= lower), "few": counts < lower}

@@ -1,0 +1,106 @@
+"""Large images, read from disk by worker processes."""
+
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from ltood.data.images import ImageSet
+from ltood.errors import InputError
+
+
+class DownscaledImages:
+    """A set's images with the shorter side at most `side`, cached raw in a bounded temporary file.
+
+    The file has no name, so it goes with the job however that ends, and no later run's cost profits
+    from it. A hit and a miss give the same pixels.
+    """
+
+    def __init__(self, images: ImageSet, side: int, max_bytes: float) -> None:
+        self.images, self.side = images, side
+        self.slot = 8 + 3 * side * 2 * side  # a header, and room for an aspect ratio of 2
+        room = min(max_bytes, shutil.disk_usage(tempfile.gettempdir()).free / 4)
+        self.capacity = int(room // self.slot)
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def __getitem__(self, index: int) -> Image.Image:
+        file, start = self.file.fileno(), index * self.slot
+        if index < self.capacity and any(header := os.pread(file, 8, start)):
+            width, height = np.frombuffer(header, np.uint32).tolist()
+            return Image.frombytes("RGB", (width, height), os.pread(file, 3 * width * height, start + 8))
+        image = self.images.open(index, self.side)
+        if (scale := self.side / min(image.size)) < 1:
+            size = (round(image.width * scale), round(image.height * scale))
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        if index < self.capacity and 8 + 3 * image.width * image.height <= self.slot:
+            data = image.tobytes()
+            with suppress(OSError):  # a full disk only costs speed
+                if os.pwrite(file, data, start + 8) == len(data):  # the header goes last: it marks a hit
+                    os.pwrite(file, np.array(image.size, np.uint32).tobytes(), start)
+        return image
+
+
+def random_resized_crops(
+    image: Image.Image, size: int, min_area: float, count: int, rng: np.random.Generator
+) -> list[torch.Tensor]:
+    """Views (size, size, 3) drawn as torchvision's RandomResizedCrop draws them."""
+    pixels = torch.from_numpy(np.array(image))
+    views = []
+    for _ in range(count):
+        width, height = _crop_size(image.width, image.height, min_area, rng)
+        left, top = rng.integers(image.width - width + 1), rng.integers(image.height - height + 1)
+        crop = pixels[top : top + height, left : left + width].contiguous()[None].permute(0, 3, 1, 2)
+        # torch resizes uint8 with SIMD, several times faster than Pillow.
+        view = torch.nn.functional.interpolate(crop, (size, size), mode="bilinear", antialias=True)
+        views.append(view[0].permute(1, 2, 0))
+    return views
+
+
+def _crop_size(width: int, height: int, min_area: float, rng: np.random.Generator) -> tuple[int, int]:
+    for _ in range(10):
+        area, aspect = width * height * rng.uniform(min_area, 1), (4 / 3) ** rng.uniform(-1, 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            return w, h
+    return min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+
+
+class _Jobs(Dataset[Any]):
+    def __init__(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> None:
+        self.work, self.jobs = work, jobs
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.work(self.jobs[index])
+        except InputError as error:  # raised here, torch would put a traceback in its message
+            return error
+
+
+def in_workers(work: Callable[[Any], Any], jobs: Sequence[Any], workers: int, pin: bool) -> Iterator[Any]:
+    """`work(job)` for each job, in order. The workers are forked, so they share the open caches."""
+    workers = min(workers, len(jobs) - 1) if jobs else 0
+    loader = DataLoader(
+        _Jobs(work, jobs),
+        batch_size=None,
+        num_workers=workers,
+        pin_memory=pin,
+        multiprocessing_context="fork" if workers else None,
+        generator=torch.Generator(),  # or starting it would draw from the training's random stream
+    )
+    for result in loader:
+        if isinstance(result, InputError):
+            raise result
+        yield result
