@@ -1,0 +1,1 @@
+"""The Classifier, and readers for other projects' checkpoints."""

@@ -1,0 +1,125 @@
+"""`load_classifier` for anybody's checkpoint, and ltood's own format."""
+
+import io
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from ltood import files
+from ltood.errors import InputError, require, unknown
+from ltood.models import baselines, stock, weightfiles
+from ltood.models.classifier import Architecture, Classifier, Provenance
+from ltood.models.state import load_exactly, unwrap
+from ltood.preprocessing import Preprocessing
+
+FORMAT = 1
+FORMATS = ("ltood", *baselines.LAYOUTS, "timm", "torchvision")
+PREFIX = "classifier."  # as in a Lightning checkpoint of a Method, so that one reader opens both
+
+
+def entry(classifier: Classifier) -> dict[str, Any]:
+    """What a checkpoint holds under the key `ltood`."""
+    return {"format": FORMAT, **classifier.describe()}
+
+
+def write_torch(content: Any, path: Path) -> None:
+    buffer = io.BytesIO()  # torch would turn a full disk into an obscure RuntimeError
+    torch.save(content, buffer)
+    files.write(path, buffer.getvalue())
+
+
+def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> None:
+    state = {PREFIX + key: value.cpu() for key, value in classifier.state_dict().items()}
+    write_torch({"ltood": entry(classifier), "state_dict": state}, Path(path))
+
+
+def load_classifier(
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    backbone: str | None = None,
+    preprocessing: dict[str, Any] | None = None,
+    sha256: str | None = None,
+) -> Classifier:
+    """A model in eval mode, from a file, a run's folder, a URL or the name of a pretrained timm model.
+
+    Args:
+        format: One of `FORMATS`; needed only where the keys leave a doubt.
+        backbone: The timm or torchvision model that a plain state dict belongs to.
+        preprocessing: Fields of `Preprocessing` that differ from the format's.
+        sha256: The file's checksum.
+    """
+    source, overrides = os.fspath(path), dict(preprocessing or {})
+    format = format and format.strip().lower()
+    if format and format not in FORMATS:
+        raise unknown("checkpoint format", format, FORMATS)
+    for key in overrides.keys() - (known := [field.name for field in fields(Preprocessing)]):
+        raise unknown("key of preprocessing", key, known)
+    if "size" in overrides and format not in ("timm", None):
+        overrides.setdefault("resize", None)
+    file, config = Path(source).expanduser(), None
+    if source.startswith(("http://", "https://")):
+        content, source = weightfiles.download_weights(source, sha256), weightfiles.public_url(source)
+    elif not file.exists() and _is_timm_name(source):
+        name = source.removeprefix("timm:").removeprefix("timm/")
+        return _described(stock.read_pretrained(name, overrides), name, f"timm's pretrained {name}")
+    else:
+        file = file / "model.ckpt" if file.is_dir() else file
+        content, config = weightfiles.read_weights(file), stock.hub_config(file)
+        if sha256:
+            weightfiles.check_sha256(file, sha256)
+    try:
+        if format == "ltood" or (isinstance(content, dict) and "ltood" in content):
+            require(format in (None, "ltood"), f"it is ltood's own checkpoint, not {format}'s")
+            require(not overrides and not backbone, "it records its own backbone and preprocessing")
+            return _read_own(content)
+        state = unwrap(content)
+        format = format or _recognise(state, backbone, config)
+        if format in baselines.LAYOUTS:
+            marked = [name for name in baselines.candidates(state) if baselines.LAYOUTS.get(name)]
+            has_marker = any(layout.marker in state for layout in baselines.LAYOUTS.values())
+            require(not has_marker or format in marked, f"its keys are those of {' or '.join(marked)}, not {format}")
+            classifier = baselines.read_baseline(state, format, overrides)
+        else:
+            classifier = stock.read_stock(state, format, backbone, overrides, config)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+    return _described(classifier, format, source)
+
+
+def _is_timm_name(source: str) -> bool:
+    is_file_name = source.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".param", ".tar"))
+    return source.startswith("timm:") or (not is_file_name and timm.is_model(source.removeprefix("timm/")))
+
+
+def _recognise(state: Any, backbone: str | None, config: dict[str, Any] | None) -> str:
+    if backbone or config:
+        return "torchvision" if backbone and backbone.startswith("torchvision/") else "timm"
+    found = baselines.candidates(state) or stock.libraries_with(state)
+    require(found, f"its keys ({', '.join(list(state)[:3])}, ...) fit no known format; name the model with --backbone")
+    differ = "the head that was trained (linear or aux_linear)" if "pascl_aux" in found else "preprocessing"
+    require(len(found) == 1, f"its keys fit {' and '.join(found)}, which differ in {differ}. Choose with --format.")
+    return found[0]
+
+
+def _described(classifier: Classifier, method: str, source: str) -> Classifier:
+    classifier.provenance.method, classifier.provenance.source = method, source
+    return classifier.eval()
+
+
+def _read_own(content: Any) -> Classifier:
+    require(isinstance(content, dict) and "ltood" in content, "it is not ltood's own checkpoint")
+    own = content["ltood"]
+    try:
+        require(own["format"] <= FORMAT, f"it has format {own['format']}, from a newer ltood; upgrade")
+        classifier = Classifier.build(Architecture(**own["architecture"]), Preprocessing(**own["preprocessing"]))
+        classifier.provenance = Provenance(**own["provenance"])
+        state = {k.removeprefix(PREFIX): v for k, v in content["state_dict"].items() if k.startswith(PREFIX)}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"its description of the model is damaged ({error})") from error
+    load_exactly(classifier, state)
+    return classifier.eval()
