@@ -1,0 +1,91 @@
+"""Linear algebra that several detectors and the geometry diagnostics share."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ltood.detectors.base import CHUNK
+
+
+def unit(x: Tensor) -> Tensor:
+    """Rows of length 1. A zero vector has no direction and stays zero."""
+    return x / length(x)[:, None]
+
+
+def length(x: Tensor) -> Tensor:
+    """Row norms that are safe to divide by."""
+    return torch.linalg.vector_norm(x, dim=1).clamp(min=1e-30)
+
+
+def energy(logits: Tensor) -> Tensor:
+    """-logsumexp, with the leading term apart so that confident images do not tie."""
+    top = logits.amax(1, keepdim=True)
+    return -(top[:, 0].double() + (logits - top).exp_().sum(1).double().log())
+
+
+def scatter(chunks: Iterable[Tensor]) -> Tensor:
+    """The sum of the outer products of all rows."""
+    total = None
+    for chunk in chunks:
+        total = chunk.T @ chunk if total is None else total.addmm_(chunk.T, chunk)
+    assert total is not None
+    return total
+
+
+def principal(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues of a scatter matrix, largest first, and their vectors as columns; rounding noise is 0."""
+    values, vectors = torch.linalg.eigh(matrix)
+    noise = values[-1].clamp(min=0) * len(values) * torch.finfo(values.dtype).eps
+    return (values * (values > noise)).flip(0), vectors.flip(1)
+
+
+def whitening(covariance: Tensor, ridge: float = 0) -> Tensor:
+    """`A` with `|x A|^2 = x^T (covariance + ridge I)^+ x`."""
+    values, vectors = principal(covariance)
+    kept = values + ridge > 0
+    return vectors[:, kept] * (values[kept] + ridge).rsqrt()
+
+
+def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
+    return torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
+
+
+class ClassStatistics:
+    """Means and residuals in float64, of the features or of their directions, for the classes present."""
+
+    def __init__(self, features: Tensor, labels: Tensor, on_sphere: bool) -> None:
+        self.features, self.on_sphere = features, on_sphere
+        self.classes, self.index, self.counts = labels.unique(return_inverse=True, return_counts=True)
+        sums = features.new_zeros(len(self.classes), features.shape[1], dtype=torch.float64)
+        for chunk, index in zip(features.split(CHUNK), self.index.split(CHUNK), strict=True):
+            sums.index_add_(0, index, self.mapped(chunk))
+        self.means = sums / self.counts[:, None]
+        self.freedom = max(len(features) - len(self.classes), 1)
+
+    def mapped(self, features: Tensor) -> Tensor:
+        return unit(features.double()) if self.on_sphere else features.double()
+
+    def residuals(self) -> Iterable[Tensor]:
+        for chunk, index in zip(self.features.split(CHUNK), self.index.split(CHUNK), strict=True):
+            yield self.mapped(chunk) - self.means[index]
+
+    def residuals_by_class(self) -> Iterable[Tensor]:
+        members = self.index.argsort(stable=True).split(self.counts.tolist())
+        return (self.mapped(self.features[rows]) - mean for rows, mean in zip(members, self.means, strict=True))
+
+    def pooled_covariance(self) -> Tensor:
+        return scatter(self.residuals()) / self.freedom
+
+    def mean_eigenvalue(self) -> float:
+        """Of the pooled covariance: the scale that a ridge is measured against."""
+        return sum(float(r.square().sum()) for r in self.residuals()) / self.freedom / self.features.shape[1]
+
+
+def low_rank(residuals: Tensor) -> tuple[Tensor, Tensor]:
+    """The non-zero eigenvalues of one class's covariance, and their vectors as rows."""
+    count, width = residuals.shape
+    values, vectors = principal(residuals @ residuals.T if count < width else residuals.T @ residuals)
+    rank = min(int((values > 0).sum()), count - 1)
+    values, vectors = values[:rank], vectors[:, :rank].T
+    return values / max(count - 1, 1), unit(vectors @ residuals) if count < width else vectors

@@ -1,0 +1,68 @@
+"""Scores after a small step of the input along a gradient."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ltood.detectors.base import ImageDetector, need
+from ltood.detectors.logits import max_softmax
+from ltood.errors import require
+
+
+def ascend(objective: Callable[[Tensor], Tensor], images: Tensor, eps: float) -> Tensor:
+    """Move pixels in [0, 1] by `eps`, which is `eps / std` after normalisation. Nothing is clipped."""
+    # Lightning evaluates in inference mode, where enable_grad alone does not help.
+    with torch.inference_mode(False), torch.enable_grad():
+        x = images.clone().float() / 255
+        if eps == 0:
+            return x
+        [gradient] = torch.autograd.grad(objective(x.requires_grad_()).sum(), x)
+    return x.detach() + eps * gradient.sign()
+
+
+@dataclass(eq=False)
+class ODIN(ImageDetector):
+    """`msp` at a high temperature, after a step towards the predicted class (Liang et al., 2018)."""
+
+    name = "odin"
+    sweep = {"temperature": (1.0, 10.0, 100.0, 1000.0), "eps": (0.0014, 0.0028)}
+    temperature: float = 1000.0
+    eps: float = 0.0014
+
+    def check(self) -> None:
+        require(self.temperature > 0 and self.eps >= 0, "temperature is positive, and eps not negative")
+
+    @torch.no_grad()
+    def score_images(self, model: Any, images: Tensor) -> Tensor:
+        def confidence(x: Tensor) -> Tensor:
+            logits = model(x).logits.double() / self.temperature
+            return -F.cross_entropy(logits, logits.argmax(1), reduction="none")
+
+        return -max_softmax(model(ascend(confidence, images, self.eps)).logits.double() / self.temperature)
+
+
+@dataclass(eq=False)
+class GODIN(ImageDetector):
+    """The top cosine of a Generalized ODIN head, after a step that raises it (Hsu et al., 2020)."""
+
+    name = "godin"
+    sweep = {"eps": (0.0, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08)}
+    eps: float = 0.0025
+
+    def check(self) -> None:
+        require(self.eps >= 0, "eps cannot be negative")
+
+    def fit_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> Self:
+        need(hasattr(model.head, "cosines"), "it needs a model that was trained with the godin method")
+        return super().fit_images(model, batches, labels)
+
+    @torch.no_grad()
+    def score_images(self, model: Any, images: Tensor) -> Tensor:
+        def top_cosine(x: Tensor) -> Tensor:
+            return model.head.cosines(model.embed(x)).amax(1)
+
+        return -top_cosine(ascend(top_cosine, images, self.eps)).double()

@@ -1,0 +1,172 @@
+"""Scores from how much of a feature lies in the training features' principal subspace."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltood.detectors.base import CHUNK, Detector, Inputs, Training, need
+from ltood.detectors.linalg import energy, length, principal, scatter, unit
+from ltood.errors import require
+
+
+def count_for_variance(values: Tensor, share: float) -> int:
+    """The fewest principal directions that hold `share` of the variance."""
+    return int((values.cumsum(0) < share * values.sum()).sum()) + 1
+
+
+def _require_dim(dim: int | None) -> None:
+    require(dim is None or dim >= 1, "dim must be at least 1")
+
+
+def _need_rank(dim: int, values: Tensor, spare: int) -> None:
+    rank = int((values > 0).sum())
+    need(1 <= dim <= rank - spare, f"dim is {dim}, and the training features span only {rank} dimensions")
+
+
+@dataclass(eq=False)
+class ENCORE(Detector):
+    """Energy of cosine logits, scaled by `exp(lam * the feature's share in the principal subspace)`.
+
+    Left out, `dim` is the fewest directions that hold `variance_ratio` of the variance.
+    """
+
+    name = "encore"
+    needs_head = True
+    sweep = {"lam": (1.0, 2.0, 3.0, 4.0, 6.0), "variance_ratio": (0.8, 0.9, 0.95, 0.99)}
+    lam: float = 3.0
+    dim: int | None = None
+    variance_ratio: float = 0.95
+
+    def check(self) -> None:
+        _require_dim(self.dim)
+        require(0 < self.variance_ratio < 1, "variance_ratio must be between 0 and 1")
+
+    def _fit(self, train: Training) -> None:
+        mean = train.mean()
+        values, vectors = principal(scatter(chunk - mean for chunk in train.chunks()))
+        dim = self.dim or count_for_variance(values, self.variance_ratio)
+        if dim != len(values):  # the whole space is well defined whatever the rank
+            _need_rank(dim, values, spare=0)
+        self.derived = {"dim": dim} if self.dim is None else {"variance_ratio": None}
+        self.directions, self.prototypes = vectors[:, :dim], unit(self.weight.double())
+
+    def _score(self, x: Inputs) -> Tensor:
+        z = unit(x.features.double())
+        kappa = (self.lam * (z @ self.directions).norm(dim=1, keepdim=True)).exp()
+        return energy(kappa * (z @ self.prototypes.T))
+
+
+@dataclass(eq=False)
+class ViM(Detector):
+    """Energy plus the scaled residual outside the top `dim` directions, by default half (Wang et al., 2022)."""
+
+    name = "vim"
+    needs_head = True
+    sweep = {"dim": (16, 64, 128, 256, 512, 1000)}
+    dim: int | None = None
+
+    def check(self) -> None:
+        _require_dim(self.dim)
+
+    def _fit(self, train: Training) -> None:
+        origin = -torch.linalg.pinv(self.weight.double(), rtol=1e-6) @ self.bias.double()
+        values, vectors = principal(scatter(chunk - origin for chunk in train.chunks()))
+        self.derived["dim"] = dim = self.dim or int((values > 0).sum()) // 2
+        _need_rank(dim, values, spare=1)
+        self.origin, self.outside = origin.float(), vectors[:, dim:].float()
+        chunks = train.features.split(CHUNK)
+        top = torch.cat([self.head(chunk).amax(1) for chunk in chunks]).mean()
+        need(top > 0, "the mean top logit is not positive, which would reverse its residual term")
+        self.alpha = top / torch.cat([self._residual(chunk) for chunk in chunks]).mean()
+
+    def _residual(self, h: Tensor) -> Tensor:
+        return torch.linalg.vector_norm((h - self.origin) @ self.outside, dim=1)
+
+    def _score(self, x: Inputs) -> Tensor:
+        return self.alpha * self._residual(x.features) + energy(x.logits)
+
+
+@dataclass(eq=False)
+class NECO(Detector):
+    """A standardised feature's share in the top `dim` directions: 100, or half if less (Ammar et al., 2024)."""
+
+    name = "neco"
+    sweep = {"dim": (10, 30, 100, 200, 400), "use_max_logit": (False, True)}
+    dim: int | None = None
+    use_max_logit: bool = False
+
+    def check(self) -> None:
+        _require_dim(self.dim)
+
+    def _fit(self, train: Training) -> None:
+        self.mean = train.mean()
+        covariance = scatter(chunk - self.mean for chunk in train.chunks()) / len(train.features)
+        deviation = covariance.diagonal().sqrt()
+        self.deviation = torch.where(deviation > 1e-12 * self.mean.abs(), deviation, 1)
+        values, vectors = principal(covariance / torch.outer(self.deviation, self.deviation))
+        self.derived["dim"] = dim = self.dim or min(100, int((values > 0).sum()) // 2)
+        _need_rank(dim, values, spare=0)
+        need(dim < len(values), f"with dim {dim}, the whole space, every image has the same share")
+        self.directions = vectors[:, :dim]
+
+    def _score(self, x: Inputs) -> Tensor:
+        g = (x.features - self.mean) / self.deviation
+        share = (g @ self.directions).norm(dim=1) / length(g)
+        return -share * x.logits.amax(1) if self.use_max_logit else -share
+
+
+@dataclass(eq=False)
+class CoP(Detector):
+    """The PCA reconstruction error of the feature's direction (Fang et al., 2024)."""
+
+    name = "cop"
+    sweep = {"variance_ratio": (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99)}
+    variance_ratio: float = 0.85
+
+    def check(self) -> None:
+        require(0 < self.variance_ratio < 1, "variance_ratio must be between 0 and 1")
+
+    def _mapped(self, h: Tensor) -> Tensor:
+        return unit(h.double())
+
+    def _fit(self, train: Training) -> None:
+        self.mean = torch.stack([self._mapped(chunk).sum(0) for chunk in train.chunks()]).sum(0)
+        self.mean /= len(train.features)
+        values, vectors = principal(scatter(self._mapped(chunk) - self.mean for chunk in train.chunks()))
+        need(values[0] > 0, "the training features all have one direction")
+        self.directions = vectors[:, : count_for_variance(values, self.variance_ratio)]
+        need(self.directions.shape[1] < len(values), "that variance_ratio leaves no direction outside")
+
+    def _score(self, x: Inputs) -> Tensor:
+        f = self._mapped(x.features) - self.mean
+        return (f.square().sum(1) - (f @ self.directions).square().sum(1)).clamp(min=0).sqrt()
+
+
+@dataclass(eq=False)
+class CoRP(CoP):
+    """`cop` on random Fourier features of the direction."""
+
+    name = "corp"
+    sweep = {"variance_ratio": (0.5, 0.8, 0.95), "gamma": (0.5, 2.0, 3.0)}
+    variance_ratio: float = 0.8
+    gamma: float = 2.0
+    n_features: int = 2048
+    seed: int = 0
+
+    def check(self) -> None:
+        super().check()
+        require(self.gamma > 0 and 2 <= self.n_features <= 16384, "gamma is positive; n_features is 2 to 16384")
+        require(0 <= self.seed < 2**32, "seed cannot be negative")
+
+    def _mapped(self, h: Tensor) -> Tensor:
+        return torch.addmm(self.phases, unit(h.double()), self.waves.T).cos_() * math.sqrt(2 / self.n_features)
+
+    def _fit(self, train: Training) -> None:
+        rng, device = np.random.RandomState(self.seed), train.features.device
+        waves = math.sqrt(2 * self.gamma) * rng.normal(size=(self.n_features, train.features.shape[1]))
+        self.waves = torch.as_tensor(waves, device=device)
+        self.phases = torch.as_tensor(2 * math.pi * rng.rand(self.n_features), device=device)
+        super()._fit(train)
