@@ -1,0 +1,1 @@
+"""Feature extraction, metrics, geometry diagnostics and the results record."""

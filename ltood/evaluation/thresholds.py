@@ -1,0 +1,63 @@
+"""Accept or reject: a threshold from held-out ID images, and the rates that it gives."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ltood.data.longtail import shot_groups
+from ltood.errors import require
+
+VAL, HALF_OF_TEST = "val", "half of test"
+
+
+def threshold_for(held_out: np.ndarray, keep: float) -> float:
+    """Images that score above this are rejected.
+
+    Of n held-out scores it is the ceil((n + 1) keep)-th smallest, so that a new ID image is kept with
+    at least that chance. With too few images for that, it is their largest.
+    """
+    require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
+    return float(np.sort(held_out)[min(math.ceil(round((len(held_out) + 1) * keep / 100, 9)), len(held_out)) - 1])
+
+
+def calibration_half(labels: np.ndarray) -> np.ndarray:
+    """A mask of every other test image, class by class. It stands in where there is no `val`."""
+    mask = np.zeros(len(labels), dtype=bool)
+    mask[np.argsort(labels, kind="stable")[::2]] = True
+    return mask
+
+
+@dataclass
+class Scores:
+    """One detector's score for every image, and what is needed to read them."""
+
+    test: np.ndarray
+    ood: dict[str, np.ndarray]
+    calibration: np.ndarray
+    labels: np.ndarray
+    ood_labels: dict[str, np.ndarray]  # -1, except for the images that count as ID (SC-OOD)
+    rated: np.ndarray  # the test images that took no part in the calibration
+    counts: np.ndarray
+
+    def sides(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For one OOD set: the ID scores, their labels, and the OOD scores."""
+        moved, scores = self.ood_labels[name] >= 0, self.ood[name]
+        labels = np.concatenate([self.labels, self.ood_labels[name][moved]])
+        return np.concatenate([self.test, scores[moved]]), labels, scores[~moved]
+
+    def outliers(self) -> dict[str, np.ndarray]:
+        return {name: scores[self.ood_labels[name] < 0] for name, scores in self.ood.items()}
+
+    def operating_point(self, keep: float) -> dict[str, Any]:
+        value = threshold_for(self.calibration, keep)
+        rejected, labels = self.test[self.rated] > value, self.labels[self.rated]
+        groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in shot_groups(self.counts).items()}
+        recall = {name: 100 * float(np.mean(scores > value)) for name, scores in self.outliers().items()}
+        return {
+            "keep": keep,
+            "value": value,
+            "id_rejected": {k: 100 * float(rejected[m].mean()) if m.any() else None for k, m in groups.items()},
+            "ood_recall": {"mean": float(np.mean(list(recall.values()))), "sets": recall},
+        }
