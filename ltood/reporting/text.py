@@ -1,0 +1,21 @@
+"""Users' names in CSV, Markdown and LaTeX, where they must stay text."""
+
+import re
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "–": "--"}
+_LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+def for_csv(text: str) -> str:
+    """A spreadsheet would run a cell that starts with one of these as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+def for_latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def for_markdown(text: str) -> str:
+    # An underscore inside a word is no emphasis, and is common in names.
+    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
