@@ -1,0 +1,3 @@
+# PC-ERM, with the data recipe's own optimiser, augmentation and length.
+model:
+  class_path: ltood.methods.PCERM

@@ -1,0 +1,52 @@
+"""The checkpoint that a killed run resumes from."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from ltood.evaluation import processes
+from ltood.models.checkpoints import write_torch
+from ltood.models.weightfiles import read_weights
+
+ASK_EVERY = 10  # steps between the processes' agreeing on the time
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder and then moves, which across file systems is a copy."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        write_torch(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return read_weights(Path(path))
+
+
+class TimedCheckpoint(Checkpoint):
+    """Writes `path` after the first step that ends `seconds` after the last write."""
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        self.path, self.seconds = path, seconds
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        done = batch_idx + 1
+        is_clean_cut = done % trainer.accumulate_grad_batches == 0 and done < trainer.num_training_batches
+        if is_clean_cut and (trainer.world_size == 1 or trainer.global_step % ASK_EVERY == 0):
+            self._save_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_if_due(trainer)
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        # Resumed at its very end, Lightning would skip on_train_end, and with it the evaluation.
+        if trainer.global_step >= trainer.estimated_stepping_batches:
+            return
+        if processes.from_first(time.monotonic() - self._last >= self.seconds):
+            trainer.save_checkpoint(self.path, weights_only=False)
+            self._last = time.monotonic()

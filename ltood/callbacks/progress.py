@@ -1,0 +1,36 @@
+"""One progress bar for the whole training, which never reads a value from the device."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from ltood.progress import progress
+
+
+class TrainingProgress(ProgressBar):
+    def enable(self) -> None:
+        pass
+
+    def disable(self) -> None:
+        """`progress` is silent on all processes but the first anyway."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps, done = trainer.estimated_stepping_batches, trainer.global_step
+        self.bar = progress(
+            None, "Training", total=steps, initial=done, unit="step", leave=True, delay=0, smoothing=0.02
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0 and (history := pl_module.classifier.provenance.history):
+            self.bar.set_postfix(
+                epoch=trainer.current_epoch + 1, loss=f"{history[-1]['train/loss']:.3f}", refresh=False
+            )
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()

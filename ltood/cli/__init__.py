@@ -1,0 +1,43 @@
+"""The `ltood` command. This module imports nothing heavy, so that --help answers at once."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ltood.cli import usage
+from ltood.errors import InputError, unknown
+
+BAD_INPUT, ALREADY_FINISHED, INTERRUPTED = 2, 3, 130
+
+
+class AlreadyFinished(InputError):
+    """The output folder holds a finished run of this very config."""
+
+
+def run(command: str, args: Sequence[str]) -> int:
+    """Run one command and return its exit status."""
+    try:
+        if command not in usage.COMMANDS:
+            raise unknown("command", command, usage.COMMANDS)
+        if command in usage.HELP and {"-h", "--help"} & set(args):
+            print(usage.HELP[command])
+            return 0
+        return importlib.import_module(f"ltood.cli.{command}").main(list(args)) or 0
+    except AlreadyFinished as error:
+        print(error, file=sys.stderr)
+        return ALREADY_FINISHED
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def main(command: str | None = None) -> None:
+    args = sys.argv[1:]
+    if command is None:
+        if not args or args[0] in ("-h", "--help"):
+            print(usage.overview())
+            return
+        command, *args = args
+    sys.exit(run(command, args))
