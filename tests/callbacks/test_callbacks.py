@@ -1,0 +1,99 @@
+import json
+import re
+import time
+import types
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.utils.data import DataLoader
+
+import ltood
+from ltood.evaluation.extraction import Network
+from tests.support import ROOT, TINY, assert_same_weights, ltood_in_process, results
+
+
+class Ticking(LightningModule):
+    """On a clock of its own: loading a batch takes 1, a step 2, a validation step 1000."""
+
+    def __init__(self, clock):
+        super().__init__()
+        self.clock, self.layer = clock, torch.nn.Linear(1, 1)
+
+    def load(self, rows):
+        self.clock.now += 1
+        return torch.ones(1)
+
+    def train_dataloader(self):
+        return DataLoader(range(3), collate_fn=self.load)
+
+    def val_dataloader(self):
+        return DataLoader(range(2), collate_fn=self.load)
+
+    def training_step(self, batch):
+        self.clock.now += 2
+        return self.layer(batch).sum()
+
+    def validation_step(self, batch):
+        self.clock.now += 1000
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_cost_leaves_out_slow_validation_and_checkpoints_and_sums_over_resumes(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr("ltood.callbacks.cost.time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class SlowDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **options):
+            clock.now += 50_000
+            super().save_checkpoint(*args, **options)
+
+    def fit(epochs, **options):
+        callbacks = [cost := ltood.TrainingCost(), ModelCheckpoint(tmp_path, "{epoch}")]
+        trainer = Trainer(max_epochs=epochs, callbacks=callbacks, plugins=SlowDisk(), logger=False, accelerator="cpu")
+        trainer.fit(Ticking(clock), **options)
+        return cost.record()["train_seconds"]
+
+    assert fit(2) == 18 and clock.now > 100_000
+    assert torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["callbacks"]["TrainingCost"]["seconds"] == 18
+    assert fit(5, ckpt_path=tmp_path / "epoch=1.ckpt") == 45
+
+
+def test_evaluating_along_the_way_changes_neither_the_training_nor_its_cost(tmp_path, monkeypatch, no_report):
+    skipped, embed = types.SimpleNamespace(seconds=0), Network.embed
+
+    def slow_embed(*args, **options):
+        skipped.seconds += 1e6
+        return embed(*args, **options)
+
+    clock = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + skipped.seconds)
+    monkeypatch.setattr("ltood.callbacks.cost.time", clock)
+    monkeypatch.setattr(Network, "embed", slow_embed)
+    for every in (0, 1):
+        options = ["--every_n_epochs", every, "--detectors", "[hpm, odin]", "--output", tmp_path / str(every)]
+        assert ltood_in_process("train", *TINY, *options) == 0
+    assert_same_weights(tmp_path / "0", tmp_path / "1")
+    found = results(tmp_path / "1")
+    assert [point["epoch"] for point in found["history"] if "val/odin/auroc" in point] == [1, 2]
+    assert found["cost"]["train_seconds"] < 1e6
+
+
+def test_the_network_runs_once_an_image(run, tmp_path, monkeypatch, no_report):
+    seen, forward = [], ltood.Classifier.forward
+    monkeypatch.setattr(ltood.Classifier, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
+    assert ltood_in_process("evaluate", "--checkpoint", run, "--wandb.mode", "disabled", "--output", tmp_path) == 0
+    assert sum(seen) == sum(results(tmp_path)["data"]["sizes"].values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_docs_example_of_ones_own_lightning_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    exec(next(block for block in blocks if "OODEvaluation" in block), {"__name__": "example"})
+    found = json.loads((tmp_path / "runs/mine/results.json").read_text())
+    assert found["accuracy"]["all"] > 70 and found["detectors"]["fusion"]["mean"]["auroc"] > 70 and found["les"]

@@ -1,0 +1,120 @@
+"""Each is refused with a short message that names the cause, before any training."""
+
+import re
+
+import pytest
+import yaml
+from PIL import Image
+
+from ltood.cli import usage
+from ltood.cli.configs import shipped
+from ltood.cli.evaluate import EvaluateCLI
+from ltood.cli.parser import RunCLI
+from tests.support import QUICK, TINY, class_folders, ltood_in_process, python
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, part in enumerate(("train", "test", "ood")):
+        class_folders(tmp_path / part, {"a": 20, "b": 14}, 100 * seed)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "cut").mkdir()
+    (tmp_path / "cut/x.png").write_bytes((tmp_path / "ood/a/0.png").read_bytes()[:-99])
+    (tmp_path / "absent.txt").write_text("test/a/0.png 0\ntest/a/77.png 0\n")
+    (tmp_path / "labels.txt").write_text("test/a/0.png 0\ntest/b/0.png 2\n")
+    (tmp_path / "typo.yaml").write_text("data:\n  batchsize: 3\n")
+    (tmp_path / "deep.yaml").write_text("model:\n  optimizer: {weight_decy: 3}\n")
+    (tmp_path / "twice.yaml").write_text("data:\n  ood: {a: ood}\ndata:\n  batch_size: 4\n")
+    (tmp_path / "broken.yaml").write_text("data: [\n")
+    return [*TINY, "--data.train", "train", "--data.test", "test", "--data.val", "null", "--data.imbalance", "null"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--data.train", "nowhere/"], "data.train: nowhere does not exist"),
+        (["--data.train", "cifra10"], "Did you mean 'cifar10'"),
+        (["--data.ood", "{a: empty}"], "data.ood.a: empty holds no images"),
+        (["--data.ood", "{}"], "names no OOD set"),
+        (["--data.ood", "{a: cut}"], "x.png: the image is cut off"),
+        (["--data.ood", "{a: {path: ood, grop: near}}"], "Did you mean 'group'"),
+        (["--data.test", "absent.txt"], "absent.txt: 1 of 2 listed files are not in"),
+        (["--data.test", "labels.txt"], "has the label 2, but there are 2 classes"),
+        (["--data.batch_size", 35], "has only 34 images"),
+        (["--detectors", "[hpm, enrgy]"], "Did you mean 'energy'"),
+        (["--model.backbone", "resnet81"], "Did you mean 'resnet"),
+        (["--data.batch", 4], "Did you mean 'data.batch_size'"),
+        (["--trainer.max_epoch", 4], "Did you mean 'trainer.max_epochs'"),
+        (["--model.backbon", "x"], "Did you mean 'backbone'"),
+        (["--config", "typo.yaml"], "batch_size'"),
+        (["--config", "deep.yaml"], "weight_decay'"),
+        (["--config", "twice.yaml"], "twice.yaml, line 3: 'data' is given twice"),
+        (["--config", "broken.yaml"], "broken.yaml is not YAML"),
+        (["--config", "cifar100lt"], "Did you mean 'cifar100_lt'"),
+        (["--model.optimizer.lr", -1], "optimizer.lr is positive"),
+        (["--model.image_size", 99999], "must be 8 to 1024"),
+        (["--trainer.devices", 4096], "trainer.devices is 4096"),
+        (["--trainer.accelerator", "cuda"], "trainer: "),
+        (["--config", "methods/oe", "--data.batch_size", 4, "--data.aux", "null"], "oe trains on auxiliary outliers"),
+        (["--tune", "true"], "never uses the test sets"),
+        (["--output", "absent.txt/run"], "Cannot write to the output folder"),
+    ],
+)
+def test_refused_before_training(folders, tmp_path, capsys, args, message):
+    assert ltood_in_process("train", *folders, "--output", "run", *args) == 2
+    error = capsys.readouterr().err
+    assert message in error and len(error) < 700 and "Training" not in error
+    assert not (tmp_path / "run/config.yaml").exists()  # or the mended command would count as a changed one
+
+
+def test_a_nan_loss_stops_the_run_with_no_results(tmp_path, capsys):
+    diverging = ["--model.optimizer.name", "sgd", "--model.optimizer.lr", 1e20, "--checkpoint_seconds", 0]
+    assert ltood_in_process("train", *TINY, *diverging, "--output", tmp_path) == 2
+    out, err = capsys.readouterr()
+    assert "became NaN" in err and "AUROC" not in out
+    assert not (tmp_path / "results.json").exists() and not (tmp_path / "model.ckpt").exists()
+
+
+def test_doctor_shows_the_classes_and_finds_shared_images(folders, tmp_path, capsys):
+    args = [*folders, "--data.ood", "{x: ood}"]
+    assert ltood_in_process("doctor", *args) == 0
+    assert f"20 {'#' * 40}" in capsys.readouterr().out
+    Image.open("train/b/3.png").save("ood/copy.bmp")
+    assert ltood_in_process("doctor", *args, "--trainer.devices", 4096) == 1
+    out = capsys.readouterr().out
+    assert (
+        "train and ood.x share 1 identical image, such as train/b/3.png = ood/copy.bmp" in out and "2 problems" in out
+    )
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_shipped_config_parses(name):
+    recipe = ["--config", "cifar100_lt"] * ("/" in name)
+    method = ["--config", name.replace("imagenet/", "")] * ("methods/imagenet/" in name)
+    config = RunCLI("train", [*recipe, *method, "--config", name]).resolved()
+    written = yaml.safe_load(shipped()[name].read_text())
+    assert config["data"] | written.get("data", {}) | {"root": config["data"]["root"]} == config["data"]
+
+
+def test_later_files_override_and_a_later_ood_replaces_the_earlier_whole(tmp_path):
+    (tmp_path / "mine.yaml").write_bytes(b"\xef\xbb\xbfdata:\r\n  ood: {a: b}\r\nmodel:\r\n  optimizer: {lr: 1e-3}\r\n")
+    args = ["--config", "demo", "--config", "methods/pascl", f"--config={tmp_path / 'mine.yaml'}", *map(str, QUICK)]
+    cli = RunCLI("train", args)
+    assert cli.resolved()["data"]["ood"] == {"a": "b"}
+    assert (cli.model.name, cli.model.backbone, cli.model.recipe.name, cli.model.recipe.lr) == (
+        "pascl",
+        "narrow",
+        "adam",
+        1e-3,
+    )
+
+
+def test_help_needs_no_torch_and_names_only_real_options():
+    code = "import sys, ltood.cli as c; c.run('train', ['--help']); c.run('evaluate', ['-h'])"
+    code += "; sys.exit('torch' in sys.modules)"
+    status, output = python("-c", code)
+    assert status == 0 and "--checkpoint" in output
+    for command, kind in (("train", RunCLI), ("evaluate", EvaluateCLI)):
+        known = set(kind(command, []).parser._option_string_actions) | {"--help_all"}
+        assert {flag for flag in re.findall(r"--[\w.]+\w", usage.HELP[command]) if "--model." not in flag} <= known

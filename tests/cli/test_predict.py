@@ -1,0 +1,101 @@
+import csv
+import itertools
+import os
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ltood
+from ltood.data.standard import read_standard
+from ltood.evaluation import storage
+from tests.support import ROOT, ltood_in_process, noise, results
+
+
+def rows(file):
+    return list(csv.DictReader(file.read_text().splitlines()))
+
+
+def test_predictions_repeat_the_runs_scores_and_unreadable_files_lose_no_row(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    test = read_standard("digits", "test", tmp_path)
+    (tmp_path / "new").mkdir()
+    for i in range(len(test)):
+        test.open(i).save(f"new/{i:03}.png")
+    (tmp_path / "new/100a.JPG").write_text("not an image")
+    noise(0).save("=cmd.png")
+    assert ltood_in_process("predict", run, "new", "=cmd.png", "gone.png", "--output", "out.csv") == 1
+    out, err = capsys.readouterr()
+    assert "100a.JPG: not an image" in err and "gone.png: No such file" in err and "few-shot" in out
+    found = rows(tmp_path / "out.csv")
+    assert [row["decision"] for row in (found.pop(), found.pop(101))] == ["unreadable"] * 2
+    assert (last := found.pop())["file"] == "'=cmd.png" and last["decision"] == "reject"
+
+    record = results(run)
+    scores = storage.load_scores(run, record)["fusion"]
+    np.testing.assert_allclose([float(row["score"]) for row in found], scores.test, atol=1e-3)
+    right = np.array([int(row["class"]) for row in found]) == test.labels
+    assert 100 * right.mean() == pytest.approx(record["accuracy"]["all"])
+    rejected = 100 * np.mean([row["decision"] == "reject" for row in found])
+    assert rejected == pytest.approx(record["detectors"]["fusion"]["threshold"]["id_rejected"]["all"])
+
+
+def test_the_threshold_keeps_the_chosen_share_of_val(run):
+    val = read_standard("digits", "val", run)
+    answers = ltood.Predictor(run, "hpm", keep=80)(val.open(i) for i in range(len(val)))
+    assert sum(answer.accepted for answer in answers) in (168, 169)  # the last of 169 sits on the threshold
+
+
+def test_it_streams(run):
+    endless = (noise(i) for i in itertools.count())
+    assert len(list(itertools.islice(ltood.Predictor(run)(endless), 300))) == 300
+
+
+def test_an_image_is_never_taken_for_the_output(run, tmp_path):
+    noise(0).save(tmp_path / "a.png")
+    assert ltood_in_process("predict", run, tmp_path, "--output", tmp_path / "a.png") == 2
+    assert Image.open(tmp_path / "a.png").size == (24, 20)
+
+
+def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
+    """Its commands as written, but short and small. They download resnet18.a1_in1k."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    colours, seeds = {"red fox": (220, 60, 20), "écureuil": (30, 200, 60), "otter": (30, 40, 220)}, itertools.count()
+
+    def fill(folder, colour, count):
+        os.makedirs(folder)
+        for i in range(count):
+            picture = noise(next(seeds), 70 + i, 110 - i)
+            picture = Image.blend(picture, Image.new("RGB", picture.size, colour), 0.7)
+            mode, suffix = [("RGB", "JPG"), ("RGBA", "png"), ("CMYK", "jpeg"), ("P", "gif")][i % 4]
+            picture.convert(mode).save(f"{folder}/{i}.{suffix}")
+        open(f"{folder}/.DS_Store", "w").close()
+
+    for (name, colour), count in zip(colours.items(), (36, 20, 10), strict=True):
+        fill(f"photos/train/{name}", colour, count)
+        fill(f"photos/val/{name}", colour, 8)
+        if name != "otter":
+            fill(f"photos/test/{name}", colour, 4)
+    fill("photos/ood", (128, 128, 128), 4)
+    shutil.copytree("photos/test/écureuil", "new_photos")
+    guide = (ROOT / "docs/your-images.md").read_text()
+    commands = [shlex.split(line)[1:] for line in re.findall(r"^ltood .*", guide, re.M)]
+    assert [command[0] for command in commands] == ["doctor", "train", "predict"]
+    for command in commands:
+        small = ["--model.image_size", 72, "--trainer.max_epochs", 8, "--data.batch_size", 16] * (
+            command[0] != "predict"
+        )
+        status = ltood_in_process(*command, *small)
+        if status and "Cannot download" in "".join(capsys.readouterr()):
+            pytest.skip("the pretrained weights cannot be downloaded")
+        assert status == 0
+    assert {row["class"] for row in rows(tmp_path / "predictions.csv")} == {"écureuil"}
+    assert results(tmp_path / "runs/photos")["les"] is None  # the pretraining's cost is not known
+    shutil.rmtree("photos")
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", guide, re.S)[1], {})
+    assert capsys.readouterr().out.count("écureuil") == 4

@@ -1,0 +1,75 @@
+"""Two processes on the CPU, over gloo."""
+
+import os
+import socket
+
+import pytest
+
+from tests.support import ROOT, TINY, ltood_in_process, numbers, python, results, started
+
+pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
+
+
+def assert_one_process_agrees(run, folder):
+    assert ltood_in_process("evaluate", "--checkpoint", run, "--wandb.mode", "disabled", "--output", folder) == 0
+    assert numbers(folder) == numbers(run) and results(folder)["les"] == results(run)["les"]
+
+
+def test_ddp_counts_each_image_once_and_evaluates_the_model_that_it_saves(tmp_path, no_report):
+    args = ["--config", "methods/pascl", "--trainer.max_epochs", 2, "--data.batch_size", 8, "--trainer.devices", 2]
+    args += [
+        "--data.ood",
+        "{odd: {path: 'digits:ood', limit: 301}, one: {path: photos, limit: 1}}",
+        "--every_n_epochs",
+        1,
+    ]
+    status, output = python("train.py", *TINY, *args, "--output", tmp_path / "two")
+    assert status == 0, output
+    found = results(tmp_path / "two")
+    assert found["cost"]["devices"] == 2 and output.count("Report:") == 1
+    assert found["data"]["sizes"] == {"train": 290, "test": 354, "val": 210, "ood_odd": 301, "ood_one": 1}
+    assert_one_process_agrees(tmp_path / "two", tmp_path / "one")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_two_nodes_under_torchrun(tmp_path, no_report):
+    launch = ["-m", "torch.distributed.run", "--nnodes", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    train = ["train.py", *TINY, "--model", "PATT", "--trainer.num_nodes", 2, "--output", tmp_path / "two"]
+    with started(*launch, "--node_rank", 1, *train) as second:
+        status, output = python(*launch, "--node_rank", 0, *train)
+        assert status == 0, output
+        assert "Report:" not in second.communicate(timeout=60)[0] and second.returncode == 0
+    assert results(tmp_path / "two")["cost"]["devices"] == 2
+    assert_one_process_agrees(tmp_path / "two", tmp_path / "one")
+
+
+def test_under_slurm_a_rank_that_fails_ends_the_job(tmp_path):
+    slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "ltood"}
+    slurm |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "SLURM_NODELIST": "127.0.0.1"}
+    envs = [os.environ | slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+    args = [*TINY, "--trainer.devices", 2, "--output", tmp_path]
+    failing = (
+        "import ltood.cli, ltood.methods as m; m.PCERM.on_train_epoch_end = lambda s: 1 / 0; ltood.cli.main('train')"
+    )
+    with started("-c", failing, *args, env=envs[1]) as second:
+        status, output = python("train.py", *args, env=envs[0])
+        assert "ZeroDivisionError" in second.communicate(timeout=60)[0] and second.returncode == 1
+    assert status != 0 and "another process of this job has stopped" in output
+    assert not (tmp_path / "results.json").exists()
+
+
+def test_a_launcher_and_a_config_that_disagree_are_refused(tmp_path, monkeypatch, capsys):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "4", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert ltood_in_process("train", *TINY, "--output", tmp_path) == 2
+    assert "The launcher started 4 processes" in capsys.readouterr().err
+
+
+def test_two_process_gradients_equal_the_one_process_gradient_of_the_global_batch():
+    status, output = python(ROOT / "tests/cli/gradients.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert status == 0 and output.count("equal") == 6 and output.count("differs") == 1, output

@@ -1,0 +1,142 @@
+import hashlib
+import io
+import pickle
+import tarfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.datasets import CIFAR10, DTD
+
+import ltood
+from ltood.data.longtail import long_tail, long_tail_counts, shot_groups
+from ltood.data.standard import read_standard
+from tests.support import noise, serving
+
+CIFAR10_LT = [5000, 2997, 1796, 1077, 645, 387, 232, 139, 83, 50]
+
+
+def test_the_standard_counts():
+    assert long_tail_counts(5000, 10, 100) == CIFAR10_LT
+    assert [sum(long_tail_counts(500, 100, ratio)) for ratio in (100, 50, 10)] == [10847, 12608, 19573]
+    assert [sum(long_tail_counts(5000, 10, ratio)) for ratio in (50, 10)] == [13996, 20431]
+
+
+def test_the_standard_groups():
+    for counts, sizes in ((CIFAR10_LT, [3, 4, 3]), (long_tail_counts(500, 100, 100), [34, 34, 32])):
+        assert [mask.sum() for mask in shot_groups(np.array(counts)).values()] == sizes
+    assert [mask.sum() for mask in shot_groups(np.arange(1, 201)).values()] == [100, 81, 19]
+
+
+@given(st.permutations(range(10)))
+def test_groups_follow_counts_not_labels(order):
+    counts = np.array(CIFAR10_LT)[order]
+    assert sorted(counts[shot_groups(counts)["few"]]) == [50, 83, 139]
+
+
+def test_an_uneven_set_keeps_its_own_order_of_sizes():
+    labels = np.repeat([0, 1, 2], [30, 100, 60])
+    assert np.bincount(labels[long_tail(labels, 100)]).tolist() == [1, 100, 10]
+
+
+@pytest.fixture
+def cifar_archive(monkeypatch):
+    """An archive in CIFAR-10's format. An image's first two red values are its row number."""
+    labels = np.random.default_rng(0).permutation(np.arange(1000) % 10)
+    rows = np.zeros((1200, 3072), np.uint8)
+    rows[:, 0], rows[:, 1], rows[:, 1024] = *np.divmod(np.arange(1200), 256), 200
+    names = [f"data_batch_{i}" for i in range(1, 6)] + ["test_batch"]
+    parts = zip(names, np.split(rows, 6), np.split(np.r_[labels, np.arange(200) % 10], 6), strict=True)
+    members = {name: pickle.dumps({"data": data, "labels": of.tolist()}) for name, data, of in parts}
+    members["batches.meta"] = pickle.dumps({"label_names": list("abcdefghij")})
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name, content in members.items():
+            (info := tarfile.TarInfo(f"cifar-10-batches-py/{name}")).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    md5 = {name: hashlib.md5(content).hexdigest() for name, content in members.items()}
+    monkeypatch.setattr(CIFAR10, "train_list", [[name, md5[name]] for name in names[:5]])
+    monkeypatch.setattr(CIFAR10, "test_list", [["test_batch", md5["test_batch"]]])
+    monkeypatch.setattr(CIFAR10, "meta", CIFAR10.meta | {"md5": md5["batches.meta"]})
+    monkeypatch.setattr(CIFAR10, "tgz_md5", hashlib.md5(buffer.getvalue()).hexdigest())
+    return buffer.getvalue(), labels
+
+
+def test_cifar_is_downloaded_and_cut_to_the_first_images_of_each_class(cifar_archive, tmp_path, monkeypatch):
+    content, labels = cifar_archive
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path))
+    data = ltood.LongTailData(train="cifar10", val="leftover", test="cifar10", imbalance=10)
+    with serving(lambda path, body: (200, content, None)) as url:
+        monkeypatch.setattr(CIFAR10, "url", f"{url}/cifar.tar.gz")
+        data.load()
+    sizes = [100, 77, 59, 46, 35, 27, 21, 16, 12, 10]
+    assert data.counts.tolist() == sizes and data.classes == list("abcdefghij") and len(data.test) == 200
+
+    def row_numbers(images):
+        return [
+            256 * int(a[0, 0, 0]) + int(a[0, 1, 0]) for a in (np.asarray(images.open(i)) for i in range(len(images)))
+        ]
+
+    assert row_numbers(data.train) == sorted(i for c in range(10) for i in np.flatnonzero(labels == c)[: sizes[c]])
+    assert data.train.open(0).getpixel((0, 0))[1] == 200
+    assert len(data.val) > 0 and not set(row_numbers(data.val)) & set(row_numbers(data.train))
+
+
+@pytest.mark.parametrize("reply", [(200, b"<html>moved</html>", None), (503, b"", None)])
+def test_a_failed_download_says_so(reply, tmp_path, monkeypatch):
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path))
+    with serving(lambda path, body: reply) as url:
+        monkeypatch.setattr(CIFAR10, "url", f"{url}/cifar.tar.gz")
+        with pytest.raises(ltood.InputError, match=r"data\.train: Cannot download cifar10"):
+            ltood.LongTailData(train="cifar10", test="cifar10").load()
+
+
+def test_an_archive_of_image_files_is_unpacked_once(tmp_path, monkeypatch):
+    noise(0).save(tmp_path / "a.jpg")
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        archive.add(tmp_path / "a.jpg", "dtd/images/banded/a.jpg")
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path))
+    monkeypatch.setattr(DTD, "_MD5", hashlib.md5(buffer.getvalue()).hexdigest())
+    with serving(lambda path, body: (200, buffer.getvalue(), None)) as url:
+        monkeypatch.setattr(DTD, "_URL", f"{url}/dtd.tar.gz")
+        assert len(read_standard("textures", "test", tmp_path)) == 1
+    assert read_standard("textures", "test", tmp_path).open(0).size == (24, 20)
+
+
+@pytest.fixture(scope="module")
+def ilsvrc(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ilsvrc")
+    for label in range(1000):
+        for part, count in (("train", 60 if label < 100 else 1), ("val", 1)):
+            (folder := root / part / f"n{label:08}").mkdir(parents=True)
+            for i in range(count):
+                (folder / f"{i}.JPEG").touch()
+    return root
+
+
+def imagenet100(root):
+    sources = {split: f"imagenet100_lt:{split}" for split in ("train", "val", "test", "aux")}
+    data = ltood.LongTailData(root, **sources, ood={"a": "imagenet100_lt:ood"}, ood_val={"a": "imagenet100_lt:ood_val"})
+    data.load()
+    sets = [data.train, data.val, data.test, data.ood["a"], data.ood_val["a"], data.aux]
+    return data, [[images.name(i) for i in range(len(images))] for images in sets]
+
+
+def test_imagenet100_is_seeded_and_its_parts_share_nothing(ilsvrc):
+    data, names = imagenet100(ilsvrc)
+    assert data.num_classes == 100 and data.counts.min() == 5 and data.counts.max() == 40
+    assert data.counts.tolist() != sorted(data.counts, reverse=True)
+    assert names == imagenet100(ilsvrc)[1]
+    assert len({name for part in names for name in part}) == sum(map(len, names))
+    wnids = [{name.split("/")[-2] for name in part} for part in names[2:]]
+    assert [*map(len, wnids), len(set.union(*wnids))] == [100, 200, 20, 500, 820]
+
+
+def test_imagenet100_takes_the_first_labels_of_the_lists_where_they_are(ilsvrc, tmp_path):
+    for part in ("train", "val"):
+        (tmp_path / part).symlink_to(ilsvrc / part)
+    for split, i in (("train", 0), ("val", 1)):
+        lines = [f"train/n{label:08}/{i}.JPEG {label}\r\n" for label in range(1000)]
+        (tmp_path / f"ImageNet_LT_{split}.txt").write_text("".join(lines))
+    data, names = imagenet100(tmp_path)
+    assert data.counts.tolist() == [1] * 100 and names[1][99].endswith("n00000099/1.JPEG")

@@ -1,0 +1,127 @@
+"""The wheel, the Docker files and the cluster examples, as far as they go without an engine or a scheduler."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+
+from ltood.cli import ALREADY_FINISHED
+from ltood.cli.configs import shipped
+from ltood.cli.parser import RunCLI
+from tests.support import QUICK, ROOT, ltood_in_process, python, results
+
+DOCKERFILE = ROOT / "docker/Dockerfile"
+
+
+def test_a_wheel_of_what_the_image_copies_trains_in_any_folder(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in [
+        name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE.read_text(), re.M) for name in line.split()
+    ]:
+        assert f"!{name}\n" in (ROOT / ".dockerignore").read_text()
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / Path(name).name)
+    status, output = python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
+    assert status == 0, output
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {f"ltood/configs/{name}.yaml" for name in shipped()} <= set(wheel.namelist())
+        wheel.extractall(tmp_path / "site")
+    code = "import ltood.cli as c; print(c.__file__); c.main()"
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    status, output = python("-c", code, "train", "--config", "demo", *QUICK, "--output", "out", cwd=tmp_path, env=env)
+    assert status == 0 and str(tmp_path / "site") in output and (tmp_path / "out/report.html").exists(), output
+
+
+def test_the_image_pins_every_requirement_within_its_range():
+    pins = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "docker/constraints.txt").read_text(), re.M))
+    for line in re.findall(r"^[^#\s]+", (ROOT / "requirements.txt").read_text(), re.M):
+        assert pins[Requirement(line).name] in Requirement(line).specifier
+
+
+def test_hadolint():
+    if not (hadolint := shutil.which("hadolint", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")):
+        pytest.skip("no hadolint")
+    assert subprocess.run([hadolint, DOCKERFILE], check=False).returncode == 0
+
+
+def test_the_compose_file_passes_the_key_at_run_time_only():
+    for service in yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"].values():
+        assert (ROOT / "docker" / service["build"]["context"] / service["build"]["dockerfile"]).exists()
+        assert "WANDB_API_KEY" in service["environment"] and "WANDB" not in json.dumps(service["build"])
+    assert "WANDB" not in DOCKERFILE.read_text()
+    if not shutil.which("docker-compose"):
+        pytest.skip("no docker-compose")
+    assert (
+        subprocess.run(["docker-compose", "-f", ROOT / "docker/compose.yaml", "config", "-q"], check=False).returncode
+        == 0
+    )
+
+
+def test_the_sbatch_script_requeues_on_its_signal(tmp_path):
+    for name, tail in (("srun", "exec sleep 20"), ("scontrol", "")):
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\necho "$@" > {tmp_path}/t && mv {tmp_path}/t {tmp_path}/{name}.log\n{tail}\n'
+        )
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS_PER_NODE": "4", "SLURM_CPUS_PER_TASK": "8"}
+    env = slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = subprocess.Popen(
+        ["bash", ROOT / "examples/train.sbatch", "--config", "demo"], env=env, start_new_session=True
+    )
+    while not (tmp_path / "srun.log").exists() and job.poll() is None:
+        time.sleep(0.01)
+    job.send_signal(signal.SIGUSR1)
+    job.wait(10)
+    os.killpg(job.pid, signal.SIGKILL)
+    assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
+    trainer = RunCLI("train", (tmp_path / "srun.log").read_text().partition("ltood train")[2].split()).config["trainer"]
+    assert (trainer["num_nodes"], trainer["devices"]) == (2, 4)
+
+
+def test_the_sweeps_command_trains_each_method_with_its_seed(monkeypatch):
+    sweep, calls = yaml.safe_load((ROOT / "examples/sweep.yaml").read_text()), []
+    monkeypatch.setattr(
+        subprocess, "run", lambda command: calls.append(command) or subprocess.CompletedProcess([], ALREADY_FINISHED)
+    )
+    methods = sweep["parameters"]["methods"]["values"]
+    assert {f"methods/{name}" for name in methods} == {name for name in shipped() if re.fullmatch(r"methods/\w+", name)}
+    assert ltood_in_process(*sweep["command"][2:-1], "--methods=eat_no_oe", "--seeds=2") == 0
+    cli = RunCLI("train", calls[0][4:])
+    assert (cli.model.title, cli.model.seed, str(cli.output)) == ("eat_no_oe", 2, "runs/sweep/eat_no_oe-seed2")
+
+
+def test_compare_skips_finished_runs_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys, no_report):
+    def in_this_process(command):
+        return subprocess.CompletedProcess([], ltood_in_process(*command[3:]))
+
+    monkeypatch.setattr(subprocess, "run", in_this_process)
+    args = [
+        "--config",
+        "demo",
+        *QUICK,
+        "--detectors",
+        "hpm",
+        "--data.aux",
+        "null",
+        "--seeds",
+        0,
+        1,
+        "--output",
+        tmp_path,
+    ]
+    assert ltood_in_process("compare", *args, "--methods", "erm", "--no_report") == 0
+    first = results(tmp_path / "erm-seed0")
+    assert ltood_in_process("compare", *args, "--methods", "oe", "erm", "pc_erm") == 1
+    out, err = capsys.readouterr()
+    assert "2 of 6 runs failed" in err and out.count("Skipped.") == 2 and results(tmp_path / "erm-seed0") == first
+    assert re.search(r"pc_erm +2 .* ± ", out) and (tmp_path / "report.html").exists()
