@@ -1,0 +1,114 @@
+"""Detectors' time to fit and score, on synthetic long-tailed features.
+
+pip install pytorch-ood==0.4.0
+python benchmarks/detectors.py peer                     # beside pytorch-ood, at CIFAR-100-LT's size
+python benchmarks/detectors.py scale                    # time and memory at 1 and 10 times that size
+python benchmarks/detectors.py imagenet [NAME ...]      # the same at ImageNet-LT's size
+"""
+
+import argparse
+import logging
+import multiprocessing
+import resource
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+import ltood
+from ltood.data.longtail import long_tail_counts
+
+SIZES = {"1x": (10847, 512, 100, 20000), "10x": (108470, 512, 100, 200000), "imagenet": (115846, 2048, 1000, 100000)}
+
+
+def synthetic(count: int, width: int, classes: int, queries: int) -> tuple[torch.Tensor, ...]:
+    torch.manual_seed(0)
+    profile = torch.tensor(long_tail_counts(500, classes, 100))
+    labels = torch.repeat_interleave(profile)[torch.arange(count) * profile.sum() // count]
+    means, features, asked = torch.randn(classes, width), torch.randn(count, width), torch.randn(queries, width).relu_()
+    for chunk, of in zip(features.split(4096), labels.split(4096), strict=True):
+        chunk.add_(means[of]).relu_()
+    return features, labels, means / width**0.5, torch.zeros(classes), asked
+
+
+def best_of(work: Callable[[], Any]) -> float:
+    """The fastest of up to 9 calls, within about 3 seconds."""
+    times: list[float] = []
+    while len(times) < 9 and sum(times) < 3:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@torch.no_grad()
+def peer() -> None:
+    from pytorch_ood import detector as po
+
+    z, y, w, b, q = synthetic(*SIZES["1x"])
+    head = torch.nn.Linear(512, 100)
+    head.load_state_dict({"weight": w, "bias": b})
+
+    def on_features(make: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: make().fit_features(z, y).predict_features(q)
+
+    def on_maps(make: Callable[[Any], Any]) -> Callable[[], Any]:
+        return lambda: make(lambda maps: head(maps.flatten(1))).predict_feature_maps(q[:, :, None, None].clone())
+
+    cases: dict[str, tuple[dict[str, Any], Callable[[], Any]]] = {
+        "mds": ({}, on_features(lambda: po.Mahalanobis(None))),
+        "rmds": ({}, on_features(lambda: po.RMD(None))),
+        "knn": ({"k": 50}, on_features(lambda: po.KNN(None, k=50))),
+        "vim": ({"dim": 256}, on_features(lambda: po.ViM(None, 256, w, b))),
+        "dice": ({}, on_features(lambda: po.DICE(None, w, b, 0.9))),
+        "fdbd": ({}, on_features(lambda: po.fDBD(None, head))),
+        "nci": ({}, on_features(lambda: po.NCI(None, head, 1e-4))),
+        "react": ({}, on_maps(lambda h: po.ReAct(None, h).fit_feature_maps(z[:, :, None, None], y))),
+        **{f"ash_{v}": ({}, on_maps(lambda h, v=v: po.ASH(None, h, f"ash-{v}", 0.9))) for v in "pbs"},
+        "scale": ({}, on_maps(lambda h: po.SCALE(None, h, 0.85))),
+        "openmax": ({}, lambda: po.OpenMax(None, 20, 3).fit_logits(head(z), y).predict_logits(head(q))),
+        "gradnorm": ({}, lambda: torch.enable_grad()(po.GradNorm(head, lambda name: name == "weight").predict)(q)),
+        "energy": ({}, lambda: po.EnergyBased(None).predict_logits(head(q))),
+        "msp": ({}, lambda: po.MaxSoftmax(None).predict_logits(head(q))),
+        "max_logit": ({}, lambda: po.MaxLogit(None).predict_logits(head(q))),
+        "gen": ({}, lambda: po.GEN(None).predict_logits(head(q))),
+    }
+    rows = []
+    for name, (params, work) in cases.items():
+        ours = best_of(lambda n=name, p=params: ltood.create_detector(n, **p).fit(z, y, w, b).score(q))
+        rows.append([name, 1000 * ours, 1000 * (theirs := best_of(work)), theirs / ours])
+    print(
+        tabulate(
+            rows, ["Detector", "ltood, ms", "pytorch-ood, ms", "Times faster"], "github", ("", ".0f", ".0f", ".2f")
+        )
+    )
+
+
+def measure(name: str, size: str) -> tuple[float, float]:
+    z, y, w, b, q = synthetic(*SIZES[size])
+    detector, start = ltood.create_detector(name), time.perf_counter()
+    detector.fit(z, y, w, b, midlevel=z[:, :512]).score(q, midlevel=q[:, :512])
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def scale(names: list[str], sizes: list[str]) -> None:
+    """Each in a fresh process. Memory is that process's peak, with torch and the inputs."""
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = [[name, *(value for size in sizes for value in pool.apply(measure, (name, size)))] for name in names]
+    print(tabulate(rows, ["Detector", *(f"{size}, {unit}" for size in sizes for unit in ("s", "GB"))], "github", ".2f"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=("peer", "scale", "imagenet"))
+    parser.add_argument("names", nargs="*", default=["hpm", "mds", "encore", "fusion"])
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    if options.what == "peer":
+        peer()
+    else:
+        scale(options.names, ["1x", "10x"] if options.what == "scale" else ["imagenet"])
