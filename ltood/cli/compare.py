@@ -37,7 +37,7 @@ def main(args: list[str]) -> int:
     methods = [name for name in known if "/" not in name] if options.methods == ["all"] else options.methods
     overlays = {method: _overlay(method, known) for method in methods}
 
-    finished, failed = [], []
+    finished, failed = list[str](), list[str]()
     jobs = [(method, seed) for seed in options.seeds for method in overlays]
     for i, (method, seed) in enumerate(jobs, 1):
         run = options.output / f"{method.removesuffix('.yaml').replace('/', '_').strip('._')}-seed{seed}"

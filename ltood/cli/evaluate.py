@@ -26,7 +26,7 @@ class EvaluateCLI(RunCLI):
         add("--preprocessing", type=dict[str, Any] | None, help="Such as {mean: [...], std: [...], size: 32}.")
         add("--sha256", type=str | None, help="The checkpoint's checksum.")
         add("--features", type=str | None, help="A bank.npz, in place of a checkpoint and images.")
-        add("--method", type=str | None, help="What tables call the model; by default its format.")
+        add("--method", type=str | None, help="What tables call the model. Checkpoints of one name count as seeds.")
         add("--train_seconds", type=float | None, help="The whole training's wall time, for LES.")
         add("--train_devices", type=int, default=1, help="How many devices that training used.")
         add("--train_device_name", type=str, default="unnamed device", help="Which device that was.")
@@ -45,7 +45,8 @@ class EvaluateCLI(RunCLI):
 
 
 def _annotate(record: Provenance, config: dict[str, Any]) -> None:
-    record.method = config["method"] or record.method
+    if config["method"]:
+        record.method, record.recipe = config["method"], f"{record.recipe} as {config['method']}"
     if (seconds := config["train_seconds"]) is not None:
         require(
             0 < seconds < math.inf and config["train_devices"] > 0,
@@ -75,7 +76,8 @@ def main(args: list[str]) -> None:
     del config["model"]  # a training recipe is accepted for its data; the model is the checkpoint's
     if source and source.startswith(("http://", "https://")):
         config["checkpoint"] = public_url(source)
-    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "callbacks": None, "precision": "32-true"}
+    cli.config_init["trainer.callbacks"] = None  # they are the training's
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "precision": "32-true"}
     trainer = cli.make_trainer([], **quiet)
     with lifecycle.holding(cli, trainer, config):
         if source:
@@ -84,7 +86,7 @@ def main(args: list[str]) -> None:
             _announce(model)
             _annotate(model.provenance, config)
             evaluation.check(model, data, is_first_process())
-            lifecycle.begin(cli, config, model.provenance.method, data.name)
+            lifecycle.begin(cli, config, model.provenance.method, data.title)
             data.trainer = trainer
             lifecycle.evaluate_model(trainer, evaluation, model)
         elif is_first_process():

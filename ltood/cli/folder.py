@@ -13,7 +13,7 @@ import yaml
 from ltood import files
 from ltood.cli import AlreadyFinished
 from ltood.cli.configs import flatten
-from ltood.data.images import digest
+from ltood.data.images import ImageSet, digest
 from ltood.data.lists import format_list
 from ltood.data.module import LongTailData
 from ltood.errors import InputError, require
@@ -32,11 +32,11 @@ def _essential(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if not key.startswith(_INCIDENTAL)}
 
 
-def recipe_id(config: dict[str, Any]) -> str:
+def recipe_id(config: dict[str, Any], aux: ImageSet | None) -> str:
     """Equal for runs whose training differs only in the seed."""
     training = ("model.", "trainer.", "data.batch_size")
     chosen = {key: value for key, value in _essential(config).items() if key.startswith(training)}
-    return digest(json.dumps(chosen, sort_keys=True).encode()).hex()
+    return digest(json.dumps(chosen, sort_keys=True).encode(), *(aux.digests if aux else [])).hex()
 
 
 def read_config(folder: Path) -> dict[str, Any]:

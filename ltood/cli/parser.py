@@ -89,7 +89,7 @@ class RunCLI(LightningCLI):
 
     def resolved(self, config: Any = None) -> dict[str, Any]:
         """The whole config as plain values, fit to be run again from any folder."""
-        values = yaml.safe_load(self.parser.dump(config or self.config, skip_none=False, format="yaml"))
+        values = yaml.safe_load(self.parser.dump(config or self.config, skip_unset=False, format="yaml"))
         values["data"]["root"] = str(Path(values["data"]["root"]).expanduser().resolve())
         return values
 
@@ -113,7 +113,7 @@ class RunCLI(LightningCLI):
             loggers = [*loggers, self.wandb]
         plugins = options["plugins"] or []
         settings = {
-            **cluster.device_settings(options),
+            **cluster.device_settings(vars(options) | overrides),
             "logger": loggers or False,
             "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), AtomicCheckpointIO()],
             "default_root_dir": self.output,

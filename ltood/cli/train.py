@@ -41,16 +41,16 @@ def main(args: list[str]) -> None:
     with lifecycle.holding(cli, trainer, config):
         check(cli, trainer, evaluation)
         record = cli.model.classifier.provenance
-        record.recipe = folder.recipe_id(config)
-        lifecycle.begin(cli, config, record.method, data.name)
+        lifecycle.begin(cli, config, record.method, data.title)
         if is_first_process():
+            record.recipe = folder.recipe_id(config, cli.model.aux)
             folder.write_splits(output, data)
         if final.exists():
             note(f"{final} is trained already; evaluating it.")
             lifecycle.evaluate_model(trainer, evaluation, load_classifier(final))
         else:
             counts = f"{len(data.train):,} images in {data.num_classes} classes"
-            note(f"{'Resuming' if last.exists() else 'Training'} {record.method} on {data.name}: {counts}.")
+            note(f"{'Resuming' if last.exists() else 'Training'} {record.method} on {data.title}: {counts}.")
             trainer.fit(cli.model, datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
         if is_first_process():
             last.unlink(missing_ok=True)

@@ -118,7 +118,7 @@ def recolour(x: Tensor, levels: dict[str, Tensor]) -> Tensor:
     low, high = x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
     stretch = (level["autocontrast"] != 0) & (high > low)
     x = ((x - low * stretch) / torch.where(stretch, high - low, 1)).clamp_(0, 1)
-    step = 2 ** (6 * level["posterize"].abs()).round() / 255
+    step = (6 * level["posterize"].abs()).round().exp2() / 255
     x = torch.where(level["posterize"] != 0, (x / step + 1e-3).floor() * step, x)
     return torch.where(x > 1 - level["solarize"].abs(), 1 - x, x)
 

@@ -131,7 +131,7 @@ class LongTailData(LightningDataModule):
         return {str(k): group for k, v in named if (group := Source.parse(v, f"data.ood.{k}").group)}
 
     @property
-    def name(self) -> str:
+    def title(self) -> str:
         if self._name:
             return self._name
         origin = Path(str(self.train))

@@ -93,7 +93,7 @@ class Detector:
         self.derived, self.width = {}, None
         if weight is not None:
             self.weight = _matrix(weight, "weight").to(device, copy=True)
-            bias = torch.zeros(len(self.weight)) if bias is None else torch.as_tensor(bias).detach()
+            bias = torch.zeros(len(self.weight)) if bias is None else _tensor(bias)
             self.bias = bias.to(device, torch.float32, copy=True)
             require(
                 self.weight.shape[1] == width and self.bias.shape == self.weight.shape[:1],
@@ -101,7 +101,7 @@ class Detector:
             )
         need(weight is not None or not self.needs_head, "it needs a linear head (weight and bias)")
         if labels is not None:
-            labels = torch.as_tensor(labels).to(device)
+            labels = _tensor(labels).to(device)
             require(labels.shape == features.shape[:1], f"{len(features)} features need as many labels")
             require(not labels.is_floating_point() and labels.min() >= 0, "Labels are whole numbers from 0")
             labels = labels.long()
@@ -122,7 +122,7 @@ class Detector:
         scores = torch.empty(len(features), dtype=torch.float64, device=features.device)
 
         def part(values: Any, rows: slice) -> Any:
-            return None if values is None else torch.as_tensor(values[rows]).to(self.device)
+            return None if values is None else _tensor(values[rows]).to(self.device)
 
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for start in range(0, len(features), CHUNK):
@@ -172,8 +172,12 @@ class ImageDetector(Detector):
         raise NotApplicable("it needs the network and the images, not only their features")
 
 
+def _tensor(values: Any) -> Tensor:
+    return values.detach() if isinstance(values, Tensor) else torch.as_tensor(values)
+
+
 def _matrix(values: Any, what: str) -> Tensor:
-    matrix = torch.as_tensor(values).detach().float()
+    matrix = _tensor(values).float()
     require(matrix.ndim == 2, f"The {what} must be a matrix, not of shape {tuple(matrix.shape)}")
     return matrix
 

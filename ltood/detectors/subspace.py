@@ -38,7 +38,7 @@ class ENCORE(Detector):
     sweep = {"lam": (1.0, 2.0, 3.0, 4.0, 6.0), "variance_ratio": (0.8, 0.9, 0.95, 0.99)}
     lam: float = 3.0
     dim: int | None = None
-    variance_ratio: float = 0.95
+    variance_ratio: float = 0.9
 
     def check(self) -> None:
         _require_dim(self.dim)

@@ -123,14 +123,14 @@ def _embedded(name: str, arrays: dict[str, np.ndarray], width: int | None) -> Em
     require((labels == labels.round()).all() and labels.min() >= -is_ood, f"{key} must be whole numbers from 0")
     require(not is_ood or labels.min() < 0, f"{key} leaves no OOD image")
     shapes: dict[str, Any] = {"logits": (count, None), "midlevel": (count, None), "outlier_score": (count,)}
-    parts = {p: _tensor(arrays[k], k, s) for p, s in shapes.items() if (k := f"{name}_{p}") in arrays}
+    parts: dict[str, Any] = {p: _tensor(arrays[k], k, s) for p, s in shapes.items() if (k := f"{name}_{p}") in arrays}
     if "outlier_score" in parts:
         parts["outlier_score"] = torch.from_numpy(arrays[f"{name}_outlier_score"].astype(float))
-    return Embedded(features, labels.astype(np.int64), *(parts.get(part) for part in _PARTS[1:]))
+    return Embedded(features, labels.astype(np.int64), **parts)
 
 
 def _assemble(arrays: dict[str, np.ndarray], path: Path) -> Bank:
-    names = {}
+    names: dict[str, None] = {}
     for key in arrays:
         if match := _KEY.fullmatch(key):
             names[match["set"]] = None

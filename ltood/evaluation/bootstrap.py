@@ -14,7 +14,7 @@ def weighted_auroc(known: np.ndarray, ood: np.ndarray, known_times: np.ndarray, 
     order = np.argsort(known)
     below = np.zeros((len(known) + 1, known_times.shape[1]), dtype=np.int32)
     np.cumsum(known_times[order], axis=0, out=below[1:])
-    low, high = (np.searchsorted(known[order], ood, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    low, high = (np.searchsorted(known[order], ood, side) for side in ("left", "right"))
     twice_beaten = np.einsum("id,id->d", below[low] + below[high], ood_times, dtype=np.int64)
     return 50 * twice_beaten / below[-1] / ood_times.sum(0)
 

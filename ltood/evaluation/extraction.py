@@ -48,15 +48,14 @@ def _is_compiled(model: Classifier) -> bool:
 def first_ranks_buffers(model: Classifier) -> Iterator[None]:
     """After a step each device has its own BatchNorm statistics; the checkpoint holds the first one's."""
     buffers = list(model.buffers()) if processes.rank_and_size()[1] > 1 else []
-    own = [buffer.data for buffer in buffers]
+    own = [buffer.clone() for buffer in buffers]
     for buffer in buffers:
-        buffer.data = buffer.data.clone()
-        dist.broadcast(buffer.data, src=0)
+        dist.broadcast(buffer, src=0)
     try:
         yield
     finally:
-        for buffer, data in zip(buffers, own, strict=True):
-            buffer.data = data
+        for buffer, values in zip(buffers, own, strict=True):
+            buffer.copy_(values)
 
 
 @dataclass
@@ -105,10 +104,11 @@ def extract_bank(network: Network, data: LongTailData, with_ood_val: bool) -> Ba
         return None
     bank = Bank(train, test, _present(ood), model.num_classes, val, _present(ood_val), *head_of(model))
     bank.provenance = model.provenance
-    bank.model_id = digest(*(digest(p.detach().float().cpu().numpy().tobytes()) for p in model.parameters())).hex()
+    weights = (digest(tensor.float().cpu().numpy().tobytes()) for tensor in model.state_dict().values())
+    bank.model_id = digest(repr(model.preprocessing).encode(), *weights).hex()
     seen, held_out = set(data.train.digests), {"val": data.val, "test": data.test}
     bank.copies = {k: [i for i, d in enumerate(s.digests) if d in seen] for k, s in held_out.items() if s}
-    bank.describe(data.name, data.classes, data.ood_groups)
+    bank.describe(data.title, data.classes, data.ood_groups)
     return bank
 
 

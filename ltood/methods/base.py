@@ -249,7 +249,7 @@ class Method(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, record = checkpoint["ltood"]["provenance"], self.classifier.provenance
         require(
-            record.train_fingerprint in (None, saved["train_fingerprint"]),
+            all(getattr(record, key) in (None, saved[key]) for key in ("train_fingerprint", "recipe")),
             "The training images or labels have changed since this run began; use a new output folder",
         )
         record.history = saved["history"]

@@ -79,10 +79,11 @@ def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pr
     return model
 
 
-def keep_resolution(model: nn.Module, name: str) -> None:
+def keep_resolution(model: Any, name: str) -> None:
     """Take the downsampling out of the stem, which would shrink a 32-pixel image to a 1 x 1 map."""
     stem: Any = getattr(model, "stem", None)
-    if isinstance(model, timm.models.ResNet):
+    is_resnet = isinstance(model, timm.models.ResNet)
+    if is_resnet:
         stem = model.conv1
         if isinstance(stem, nn.Conv2d):
             stem = model.conv1 = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)

@@ -24,7 +24,7 @@ class Output(NamedTuple):
         return {"logits": self.logits, "midlevel": self.midlevel, "outlier_score": self.outlier_score}
 
     def to(self, device: torch.device | str) -> "Output":
-        return self._make(None if part is None else part.to(device) for part in self)
+        return Output._make(None if part is None else part.to(device) for part in self)
 
 
 @dataclass

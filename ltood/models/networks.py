@@ -26,10 +26,9 @@ class _NarrowStage(nn.Module):
 class Narrow(nn.Sequential):
     """A small network for CPUs: each stage halves the image at once and adds one residual convolution."""
 
-    def __init__(self, widths: Sequence[int] = (32, 64, 128), features: int = 512) -> None:
+    def __init__(self, widths: Sequence[int] = (32, 96, 192)) -> None:
         stages = [_NarrowStage(inputs, width) for inputs, width in pairwise([3, *widths])]
-        top = nn.Conv2d(widths[-1], features, 1, bias=False), nn.BatchNorm2d(features), nn.ReLU(True)
-        super().__init__(*stages, nn.Sequential(*top), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        super().__init__(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.feature_info = [{"module": str(i)} for i in range(len(stages))]
 
 

@@ -41,10 +41,10 @@ def paper_table(rows: Sequence[PaperRow]) -> Table:
     cells = [
         [
             Cell(r.name),
-            *(Cell(*c.split("/")) for c in r.cells.values()),
+            *(Cell(c.split("/")[0], c.split("/")[1]) for c in r.cells.values()),
             Cell(f"{r.accuracy:.2f}"),
             Cell(f"{r.les:.2f}"),
-        ]  # type: ignore[arg-type]
+        ]
         for r in rows
     ]
     caption = (

@@ -38,7 +38,8 @@ def show(value: float | Spread | None, digits: int = 2) -> str:
 
 def _column(values: list[Spread | None], rivals: list[Any] | None = None, digits: int = 2) -> list[Cell]:
     """The largest is marked among rows that have the same entry in `rivals`, where there are several."""
-    rivals, fields = rivals or [None] * len(values), defaultdict(list)
+    rivals = rivals or [None] * len(values)
+    fields: dict[Any, list[float]] = defaultdict(list)
     for value, rival in zip(values, rivals, strict=True):
         fields[rival] += [value.mean] if value else []
     return [

@@ -93,6 +93,8 @@ class SafeWandbLogger(WandbLogger):
         with self.guarded():
             import wandb
 
+            # In a parent's W&B service, a failed online start would block the offline run of the same id.
+            os.environ.pop("WANDB_SERVICE", None)
             file = self.folder / "wandb" / "run_id"
             if not file.exists():
                 files.write(file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
