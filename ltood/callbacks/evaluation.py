@@ -69,6 +69,8 @@ class OODEvaluation(Callback):
         data.load(model.num_classes, model.provenance.classes)
         require(not self.tune or (data.val and data.ood_val), NO_TUNING_DATA)
         require(not self.every_n_epochs or data.val, "every_n_epochs evaluates on data.val, which is not set")
+        for name in data.ood if self.save_features else []:
+            require(name.partition("_")[0] != "val", f"In bank.npz, data.ood.{name} would read as ood_val; rename it")
         sets = [data.train, data.test, *([data.val] if data.val else []), *data.ood.values()]
         if self.every_n_epochs or self._needs_ood_val(data):
             sets += data.ood_val.values()

@@ -30,6 +30,9 @@ def _check_syntax(file: Path) -> None:
     try:
         require(file.stat().st_size <= MAX_BYTES, f"{file} is over {MAX_BYTES >> 20} MB, too large for a config")
         nodes = [top := yaml.compose(file.read_text(encoding="utf-8-sig"), yaml.SafeLoader)]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{file} is not YAML{line}: {error.problem}") from error
     except (yaml.YAMLError, UnicodeDecodeError, OSError) as error:
         raise InputError(f"{file} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
     require(isinstance(top, yaml.MappingNode), f"{file} must hold `key: value` lines")

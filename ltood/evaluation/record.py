@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ltood.data.images import digest
 from ltood.data.longtail import GROUPS, shot_groups
@@ -90,6 +91,8 @@ class Evaluation:
                 records[label], scores[label] = self._one(label, config)
             except NotApplicable as error:
                 skipped[label] = str(error)
+            except (torch.OutOfMemoryError, torch.linalg.LinAlgError) as error:
+                skipped[label] = f"it failed ({str(error).splitlines()[0][:200]})"
         if not records:
             raise InputError("No detector applies. " + " ".join(f"{k}: {why}." for k, why in skipped.items()))
         storage.save_scores(self.folder, scores)

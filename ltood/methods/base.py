@@ -17,7 +17,7 @@ from ltood.data.module import LongTailData
 from ltood.errors import InputError, require
 from ltood.methods.optimizers import Optimizer
 from ltood.models import checkpoints
-from ltood.models.backbones import stock_preprocessing
+from ltood.models.backbones import TORCHVISION, stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier
 from ltood.preprocessing import Preprocessing
 
@@ -56,7 +56,7 @@ class Method(LightningModule):
         augment: Augment = Augment(),  # noqa: B008
         early_size: int | None = None,
         early_share: float = 0.7,
-        compile: str | None = None,
+        compile: Literal["cudagraphs", "default", "reduce-overhead", "max-autotune"] | None = None,
     ) -> None:
         """The network and the recipe.
 
@@ -70,9 +70,10 @@ class Method(LightningModule):
             augment: The augmentation.
             early_size: Train on images shrunk to this size at first, which is cheaper.
             early_share: Share of the steps at `early_size`.
-            compile: A torch.compile mode for the backbone; `reduce-overhead` uses CUDA graphs.
+            compile: A torch.compile mode for the backbone; or `cudagraphs`, for CUDA graphs with no new kernels.
         """
         super().__init__()
+        backbone = backbone if backbone.startswith(TORCHVISION) else backbone.strip().lower()
         if pretrained:
             self.preprocessing = stock_preprocessing(backbone, image_size)
         else:
@@ -155,7 +156,9 @@ class Method(LightningModule):
         self.register_buffer("log_prior", (counts / counts.sum()).log(), persistent=False)
         self.register_buffer("class_rank", torch.as_tensor(frequency_rank(data.counts)), persistent=False)
         self.build(data.counts)
-        if self.compile_mode:
+        if self.compile_mode == "cudagraphs":
+            self.classifier.backbone.compile(backend="cudagraphs")
+        elif self.compile_mode:
             self.classifier.backbone.compile(mode=self.compile_mode)
 
     def setup(self, stage: str) -> None:

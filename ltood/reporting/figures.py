@@ -101,14 +101,15 @@ def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
             _by_class_size(axes, geometry[key]["classes"], counts)
             charts.append(Chart(key, title, caption, figure))
     if spectra := {name: spectrum for name, spectrum in geometry["spectra"].items() if spectrum}:
-        figure, axes = new_axes("Direction", "Eigenvalue with ridge, over the largest")
+        figure, axes = new_axes("Direction", "Eigenvalue + ridge (largest = 1)")
         for name, s in spectra.items():
             values = np.array(s["eigenvalues"]) + s["ridge"]
             legend = f"{name}: {s['effective_rank']:.1f}, {s['log10_condition']:.1f}"
             axes.plot(np.arange(len(values)) + 1, values / values[0], lw=1.3, label=legend)
         log_scale(axes, "x")
         log_scale(axes, "y", max(s["log10_condition"] for s in spectra.values()))
-        axes.legend(loc="lower left")
+        axes.set_ylim(top=axes.get_ylim()[0] ** -0.35)  # room for the legend
+        axes.legend(loc="upper right", labelspacing=0.25, handlelength=1.2)
         caption = "With effective rank and log₁₀ condition number; medians where each class has its own."
         charts.append(Chart("spectra", "Covariance spectra", caption, figure))
     return charts

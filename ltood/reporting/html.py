@@ -27,14 +27,14 @@ def interval_table(model: Model) -> Table:
     rows = []
     for label in ranked:
         low, high = bootstrap.interval(draws[best] - draws[label])
-        behind = [f"{means[best] - means[label]:.2f}", f"{low:.2f} to {high:.2f}", "yes" if low > 0 else "not shown"]
+        behind = [f"{means[best] - means[label]:.2f}", f"{low:.2f} to {high:.2f}", "yes" if low > 0 else "unclear"]
         cells = [label, f"{means[label]:.2f}", "{:.2f} to {:.2f}".format(*bootstrap.interval(draws[label]))]
         rows.append([Cell(value) for value in cells + ([tables.MISSING] * 3 if label == best else behind)])
     caption = (
-        f"95% intervals from {bootstrap.DRAWS} paired resamples of the test images. They show the luck of the test "
+        f"Behind is the gap to {best}. 95% intervals from {bootstrap.DRAWS} paired resamples of the test images. They show the luck of the test "
         "sets, not of training, and are not corrected for the number of comparisons."
     )
-    return Table(caption, ["Detector", "AUROC", "Interval", f"Behind {best}", "Interval", "Differs"], rows)
+    return Table(caption, ["Detector", "AUROC", "Interval", "Behind", "Interval", "Differs"], rows)
 
 
 def paper_table(rows: Sequence[PaperRow]) -> Table:

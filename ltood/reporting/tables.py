@@ -106,7 +106,7 @@ def threshold_table(points: dict[str, dict[str, Any]], calibration: dict[str, An
         if calibration["on"] == "val"
         else f"{count} test images, since there is no held-out val; the ID rates are on the other half of the test set."
     )
-    return Table(caption, ["Detector", "ID rejected", "many-shot", "medium-shot", "few-shot", "OOD caught"], rows)
+    return Table(caption, ["Detector", "ID rejected", "many", "medium", "few-shot", "OOD caught"], rows)
 
 
 def _lines(table: Table, escape: Any, bold: str) -> list[list[str]]:
