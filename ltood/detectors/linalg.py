@@ -19,7 +19,7 @@ def length(x: Tensor) -> Tensor:
 
 
 def energy(logits: Tensor) -> Tensor:
-    """-logsumexp, with the leading term apart so that confident images do not tie."""
+    """-logsumexp, in float64."""
     top = logits.amax(1, keepdim=True)
     return -(top[:, 0].double() + (logits - top).exp_().sum(1).double().log())
 

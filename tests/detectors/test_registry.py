@@ -152,18 +152,31 @@ def test_nci_follows_its_formula():
     torch.testing.assert_close(score(fit("nci", alpha=0.01)), expected, rtol=1e-5, atol=1e-5)
 
 
-def test_fusion_follows_its_formula():
-    train = BANK["train_features"]
-    both = torch.cat([train, BANK["query_features"]])
+@pytest.mark.parametrize("per_class", [2, 12])  # fewer images than dimensions, and more
+def test_fusion_follows_its_formula(per_class):
+    rows = torch.cat([(BANK["train_labels"] == c).nonzero()[:per_class, 0] for c in range(10)])
+    train, labels, queries = BANK["train_features"][rows], BANK["train_labels"][rows], BANK["query_features"]
+    count = len(train)
+
+    def log_hpm(width, relative_ridge):
+        """Of each training image, by a fit to all the others at the same ridge and divisor; then of the queries."""
+        whole = ltood.create_detector("hpm", relative_ridge=relative_ridge).fit(train[:, :width], labels)
+        scores, divisors = [], (count - 10) / (count - 11)
+        for i in range(count):
+            others, refit = (
+                torch.arange(count) != i,
+                ltood.create_detector("hpm", ridge=whole.params["ridge"] * divisors),
+            )
+            scores.append(divisors * refit.fit(train[others, :width], labels[others]).score(train[i, None, :width]))
+        return torch.cat([*scores, whole.score(queries[:, :width])]).log()
 
     def z(values):
-        return (values - values[: len(train)].mean()) / values[: len(train)].std()
+        return (values - values[:count].mean()) / values[:count].std()
 
-    middle = ltood.create_detector("hpm", relative_ridge=0.01).fit(train[:, :16], BANK["train_labels"])
-    semantic = z(z(score(fit("hpm"), both).log()) + 0.3 * z(score(fit("energy"), both)))
-    alarm = (z(middle.score(both[:, :16]).log()) - 1).clamp(min=0)
-    assert 0 < (alarm > 0).sum() < len(both)
-    torch.testing.assert_close(score(fit("fusion"), both), semantic + alarm, rtol=1e-5, atol=1e-5)
+    semantic = z(z(log_hpm(32, 1)) + 0.3 * z(score(fit("energy"), torch.cat([train, queries]))))[count:]
+    alarm = (z(log_hpm(16, 0.01)) - 1).clamp(min=0)[count:]
+    assert 0 < (alarm > 0).sum() < len(queries)
+    torch.testing.assert_close(score(fit("fusion", train, labels)), semantic + alarm, rtol=1e-5, atol=1e-5)
 
 
 def test_confident_images_do_not_tie():
