@@ -10,6 +10,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -85,7 +86,7 @@ def test_the_sbatch_script_requeues_on_its_signal(tmp_path):
     os.killpg(job.pid, signal.SIGKILL)
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
     trainer = RunCLI("train", (tmp_path / "srun.log").read_text().partition("ltood train")[2].split()).config["trainer"]
-    assert (trainer["num_nodes"], trainer["devices"]) == (2, 4)
+    assert (trainer["num_nodes"], int(trainer["devices"])) == (2, 4)
 
 
 def test_the_sweeps_command_trains_each_method_with_its_seed(monkeypatch):
@@ -104,7 +105,7 @@ def test_compare_skips_finished_runs_and_goes_on_after_a_failure(tmp_path, monke
     def in_this_process(command):
         return subprocess.CompletedProcess([], ltood_in_process(*command[3:]))
 
-    monkeypatch.setattr(subprocess, "run", in_this_process)
+    monkeypatch.setattr("ltood.cli.compare.subprocess", SimpleNamespace(run=in_this_process))
     args = [
         "--config",
         "demo",

@@ -16,7 +16,7 @@ from ltood.data import resident
 from ltood.data.images import ImageSet, digest
 from ltood.data.longtail import shot_groups
 from ltood.data.module import LongTailData
-from ltood.errors import InputError, require
+from ltood.errors import InputError
 from ltood.evaluation.record import versions
 from ltood.preprocessing import Preprocessing
 from ltood.progress import progress
@@ -73,13 +73,16 @@ def main(args: list[str]) -> int:
     cli, problems = RunCLI("doctor", args), []
     data = cli.datamodule
 
+    def problem(what: str, cause: object) -> None:
+        problems.append(what)
+        print(f"PROBLEM  {what}: {cause}")
+
     @contextmanager
     def checking(what: str) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            problems.append(what)
-            print(f"PROBLEM  {what}: {error}")
+            problem(what, error)
 
     print("Versions: " + ", ".join(f"{name} {version}" for name, version in versions().items()))
     with checking("W&B"):
@@ -102,8 +105,7 @@ def main(args: list[str]) -> int:
             print("Images: " + ", ".join(f"{name} {len(images):,}" for name, images in present.items()))
             print("\n".join(histogram(data)))
             for overlap in shared_images(present, cli.model.preprocessing):
-                with checking("Overlap"):
-                    require(False, overlap)
+                problem("Overlap", overlap)
     print(f"{len(problems)} problem{'s' * (len(problems) != 1)} found.")
     return 1 if problems else 0
 

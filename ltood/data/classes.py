@@ -72,27 +72,23 @@ class Numbering:
 
     def __init__(self, train: ImageSet, test: ImageSet, count: int | None, classes: list[str] | None) -> None:
         names = train.classes or names_from_folders(train)
-        own = len(train.classes) if train.classes else int(train.labels.max()) + 1
-        shared = classes and names and {*map(_plain, classes)} & {*map(_plain, names)}
-        if classes and names and (shared or (train.classes and not _are_wnids(classes))):
-            self.table = match_names(train, names, classes)
-            self.classes: list[str] | None = classes
-            self.count = len(classes)
+        self.names_are_certain = bool(train.classes)  # a list's folders need not be meant as names
+        self.classes: list[str] | None
+        if classes and names and (_overlap(names, classes) or (train.classes and not _are_wnids(classes))):
+            self.count, self.classes, self.table = len(classes), classes, match_names(train, names, classes)
             return
-        # The last classes may have no training image, which only the model's size can confirm.
-        if count is not None and count != own and (train.classes or count != test.labels.max() + 1 or count < own):
-            raise InputError(f"The checkpoint has {count} classes, but data.train ({train}) has {own}")
+        own = len(train.classes) if train.classes else int(train.labels.max()) + 1
+        # With bare numbers, the last classes may have no training image; the test set then shows them.
+        fitting = {own} if train.classes else {own, max(own, int(test.labels.max()) + 1)}
+        require(count in (None, *fitting), f"The checkpoint has {count} classes, but data.train ({train}) has {own}")
         self.count = count or own
         self.table = np.arange(self.count)
-        self.classes = names if names and len(names) == self.count else None
-        self.names_are_guessed = not train.classes
-
-    names_are_guessed = False
+        self.classes = names if names and len(names) == self.count else classes
 
     def apply(self, images: ImageSet) -> ImageSet:
         """Named labels are matched by name; bare numbers mean what they mean in the training set."""
         names, table = images.classes, self.table
-        if names and self.classes and not (self.names_are_guessed and not {*names} & {*self.classes}):
+        if names and self.classes and (self.names_are_certain or _overlap(names, self.classes)):
             table = match_names(images, names, self.classes)
         elif names and all(name.isdecimal() and int(name) < len(table) for name in names):
             table = table[[int(name) for name in names]]
@@ -109,3 +105,7 @@ class Numbering:
 def _are_wnids(classes: list[str]) -> bool:
     """timm's names for ImageNet's outputs. Data sets name the same outputs in many other ways."""
     return len(classes) == 1000 and all(name[0] == "n" and name[1:].isdecimal() for name in classes)
+
+
+def _overlap(first: list[str], second: list[str]) -> bool:
+    return bool({*map(_plain, first)} & {*map(_plain, second)})

@@ -11,7 +11,7 @@ from torch import Tensor
 from ltood.data.images import ImageSet, digest
 from ltood.data.loaders import eval_batch_size, eval_batches
 from ltood.data.module import LongTailData
-from ltood.errors import require
+from ltood.errors import InputError
 from ltood.evaluation import processes
 from ltood.evaluation.bank import Bank, Embedded
 from ltood.models.classifier import Classifier, Output
@@ -84,7 +84,7 @@ class Network:
         if (out := _joined(shares)) is None:
             return None
         if len(bad := (~out.features.sum(1).isfinite()).nonzero()):
-            require(False, f"The model's features for {images.name(int(bad[0]))} contain NaN or infinity")
+            raise InputError(f"The model's features for {images.name(int(bad[0]))} contain NaN or infinity")
         return Embedded(out.features, images.labels, out.logits if logits else None, *out[2:], images=images)
 
 

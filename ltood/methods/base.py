@@ -34,6 +34,16 @@ class Stage:
     frozen_statistics: bool = False  # BatchNorm in eval mode
 
 
+def stage_starts(shares: list[float], steps: int) -> list[int]:
+    """The step at which each stage starts, then the end. Each keeps at least one step, however short the run."""
+    require(min(shares) > 0, "Each stage needs a share of the steps above 0; see model.stage2_share")
+    starts = [0]
+    for i in range(1, len(shares)):
+        latest = steps - (len(shares) - i)
+        starts.append(max(min(round(steps * sum(shares[:i]) / sum(shares)), latest), starts[-1] + 1))
+    return [*starts, steps]
+
+
 class Method(LightningModule):
     """A subclass gives `loss`, and `stages` or `build` where it needs them."""
 
@@ -173,11 +183,7 @@ class Method(LightningModule):
         steps = self.trainer.estimated_stepping_batches
         require(0 < steps < math.inf, "The schedule needs an end: set trainer.max_epochs or max_steps")
         self._stages = self.stages()
-        shares = np.cumsum([0, *(stage.share for stage in self._stages)])
-        # Every stage keeps at least one step, however short the run.
-        self._starts = [
-            min(round(s / shares[-1] * steps), max(int(steps) - len(shares) + 1 + i, i)) for i, s in enumerate(shares)
-        ]
+        self._starts = stage_starts([stage.share for stage in self._stages], int(steps))
         self._loss_sum = self._loss_sum.to(self.device)
 
     def _stage_at(self, step: int) -> int:

@@ -59,8 +59,6 @@ def load_classifier(
         raise unknown("checkpoint format", format, FORMATS)
     for key in overrides.keys() - (known := [field.name for field in fields(Preprocessing)]):
         raise unknown("key of preprocessing", key, known)
-    if "size" in overrides and format not in ("timm", None):
-        overrides.setdefault("resize", None)
     file, config = Path(source).expanduser(), None
     if source.startswith(("http://", "https://")):
         content, source = weightfiles.download_weights(source, sha256), weightfiles.public_url(source)

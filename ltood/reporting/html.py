@@ -31,8 +31,9 @@ def interval_table(model: Model) -> Table:
         cells = [label, f"{means[label]:.2f}", "{:.2f} to {:.2f}".format(*bootstrap.interval(draws[label]))]
         rows.append([Cell(value) for value in cells + ([tables.MISSING] * 3 if label == best else behind)])
     caption = (
-        f"Behind is the gap to {best}. 95% intervals from {bootstrap.DRAWS} paired resamples of the test images. They show the luck of the test "
-        "sets, not of training, and are not corrected for the number of comparisons."
+        f"Behind is the gap to {best}. 95% intervals from {bootstrap.DRAWS} paired resamples of the test images. "
+        "They show the luck of the test sets, not of training, "
+        "and are not corrected for the number of comparisons."
     )
     return Table(caption, ["Detector", "AUROC", "Interval", "Behind", "Interval", "Differs"], rows)
 

@@ -35,11 +35,6 @@ class Compare(Callback):
             print("equal" if (plain - ddp).norm() < 1e-4 * plain.norm() else "differs", flush=True)
 
 
-def forbid_broadcasts_in_steps(trainer):
-    """Pins that Lightning still has the per-step broadcast that `adapt` turns off."""
-    assert callable(type(trainer.fit_loop.epoch_loop)._broadcast_sigterm_tensor)
-
-
 for seed, (backbone, batch_norm_trains) in enumerate([("test_vit", False), ("narrow", False)] * 3 + [("narrow", True)]):
     seed_everything(seed, verbose=False)
     rng = np.random.default_rng(seed)
@@ -57,6 +52,6 @@ for seed, (backbone, batch_norm_trains) in enumerate([("test_vit", False), ("nar
         "enable_model_summary": False,
     }
     trainer = Trainer(accelerator="cpu", devices=2, max_steps=1, callbacks=[compare], **quiet)
-    forbid_broadcasts_in_steps(trainer)
+    assert hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")  # what `adapt` replaces
     cluster.adapt(trainer, unused_parameters=False)
     trainer.fit(method, datamodule=data)
