@@ -24,7 +24,7 @@ from torchvision import transforms
 
 import ltood
 from ltood.callbacks.cost import device_name
-from ltood.cli.cluster import keep_freed_memory
+from ltood.cli.cluster import default_precision, keep_freed_memory
 from ltood.data.augment import Augment
 from ltood.data.images import ImageSet, Pixels
 from ltood.data.loaders import TrainLoader
@@ -33,7 +33,7 @@ from ltood.methods.optimizers import Optimizer
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-STRENGTH, WARM_UP = 0.4, 20 if GPU else 1
+STRENGTH, WARM_UP, PRECISION = 0.4, 20 if GPU else 2, default_precision(DEVICE.type)
 
 
 def now() -> float:
@@ -100,7 +100,8 @@ def stock_loop(method: PCERM, data: ltood.LongTailData, steps: int) -> float:
 
 def bare_loop(method: PCERM, data: ltood.LongTailData, steps: int) -> float:
     loader = TrainLoader(data.train, None, method.preprocessing, data.batch_size, lambda: (0, 0), device=DEVICE)
-    return timed(method.to(DEVICE), loader, torch.autocast(DEVICE.type, torch.bfloat16, GPU)(method.loss), steps)
+    autocast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=PRECISION == "bf16-mixed")
+    return timed(method.to(DEVICE), loader, autocast(method.loss), steps)
 
 
 def ltood_loop(method: PCERM, data: ltood.LongTailData, steps: int) -> float:
@@ -112,9 +113,9 @@ def ltood_loop(method: PCERM, data: ltood.LongTailData, steps: int) -> float:
                 marks.append(now())
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    callbacks, precision = [ltood.TrainingCost(), Mark()], "bf16-mixed" if GPU else "32-true"
+    callbacks = [ltood.TrainingCost(), Mark()]
     trainer = Trainer(
-        accelerator=DEVICE.type, devices=1, precision=precision, max_steps=WARM_UP + steps, callbacks=callbacks, **quiet
+        accelerator=DEVICE.type, devices=1, precision=PRECISION, max_steps=WARM_UP + steps, callbacks=callbacks, **quiet
     )
     trainer.fit(method, datamodule=data)
     return marks[1] - marks[0]
@@ -141,7 +142,9 @@ def main() -> None:
         method.prepare(data := ltood.LongTailData(train=images, test=images, batch_size=options.batch_size))
         rates[loop].append(options.steps * options.batch_size / loop(method, data, options.steps))
     stock, bare, ours = map(statistics.median, rates.values())
-    print(f"{options.backbone}, batch {options.batch_size}, {device_name(DEVICE)}; median of {options.rounds}")
+    print(
+        f"{options.backbone}, batch {options.batch_size}, {device_name(DEVICE)}, {PRECISION}; median of {options.rounds}"
+    )
     print(f"images/s: stock {stock:.0f}, bare {bare:.0f}, ltood {ours:.0f}")
     print(f"ltood / stock: {ours / stock:.2f}; ltood's step time / bare: {bare / ours:.2f}")
 

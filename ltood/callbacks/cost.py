@@ -27,7 +27,7 @@ class TrainingCost(Callback):
     """Wall time of training, without validation, checkpoint writes and OOD evaluation, summed over resumes."""
 
     def __init__(self) -> None:
-        self.seconds, self.devices = 0.0, 1
+        self.seconds, self.devices, self.precision = 0.0, 1, ""
         self.device_names: list[str] = []
         self._device = torch.device("cpu")
         self._started: float | None = None
@@ -35,7 +35,8 @@ class TrainingCost(Callback):
     def record(self) -> dict[str, Any]:
         if self._stop():
             self._start()
-        return {"train_seconds": self.seconds, "devices": self.devices, "device_name": " + ".join(self.device_names)}
+        hardware = {"devices": self.devices, "device_name": " + ".join(self.device_names), "precision": self.precision}
+        return {"train_seconds": self.seconds, **hardware}
 
     def _now(self) -> float:
         if self._device.type != "cpu":
@@ -61,7 +62,7 @@ class TrainingCost(Callback):
                 self._start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._device, self.devices = trainer.strategy.root_device, trainer.world_size
+        self._device, self.devices, self.precision = trainer.strategy.root_device, trainer.world_size, trainer.precision
         if not self.device_names:  # not a resume: small images were loaded once, before the loop
             self.seconds += getattr(getattr(trainer, "datamodule", None), "load_seconds", 0.0)
         if (name := device_name(self._device)) not in self.device_names:

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -22,22 +22,28 @@ from ltood.errors import InputError, require
 from ltood.evaluation import processes
 
 
+def default_precision(accelerator: str) -> Literal["bf16-mixed", "32-true"]:
+    """bf16 only where the hardware has it: emulated, it can be ten times slower than float32."""
+    if accelerator in ("cuda", "gpu") and torch.cuda.is_available():
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bf16 = accelerator == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16-mixed" if has_bf16 else "32-true"
+
+
 def device_settings(options: Any) -> dict[str, Any]:
-    """bf16 on a GPU that has it, and float32 on a CPU, where bf16 can be ten times slower."""
     accelerator = options["accelerator"]
     if accelerator == "auto":
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    on_gpu = accelerator in ("cuda", "gpu") and torch.cuda.is_available()
     if accelerator == "cpu" and str(options["devices"]).isdecimal():
         cores = os.cpu_count() or 1
         require(
             int(options["devices"]) <= cores,
             f"trainer.devices is {options['devices']}, but there are {cores} CPU cores and no GPU in use",
         )
-    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     return {
         "accelerator": accelerator,
-        "precision": options["precision"] or ("bf16-mixed" if has_bf16 else "32-true"),
+        "precision": options["precision"] or default_precision(accelerator),
         "benchmark": not options["deterministic"] if options["benchmark"] is None else options["benchmark"],
     }
 

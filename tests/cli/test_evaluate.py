@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import ltood
 from ltood.evaluation import storage
 from tests.reference.checkpoints import fill
-from tests.support import REFERENCE, class_folders, ltood_in_process, numbers, results
+from tests.support import REFERENCE, TINY, class_folders, ltood_in_process, numbers, results
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -134,3 +134,33 @@ def test_a_downloaded_baseline_gets_its_own_score_and_a_warning_near_chance(tmp_
     assert ltood.load_classifier(tmp_path / "a").head.abstain == 3
     assert evaluate(tmp_path / "b", "--checkpoint", tmp_path / "eat.pth", "--config", "demo") == 2
     assert "checkpoint has 10 classes, but data.train (digits:train) has 7" in capsys.readouterr().err
+
+
+def test_a_trained_resnet_gives_its_independently_computed_results(reference_data, tmp_path):
+    """`trained/` lies beside the reference data. This takes minutes on a CPU."""
+    trained = reference_data.parent / "trained"
+    expected = json.loads((trained / "expected.json").read_text())
+    detectors = [{"name": name, **record["params"]} for name, record in expected["detectors"].items()]
+    model = ["--checkpoint", trained / "cifar100_lt_resnet18.pth", "--format", "openood"]
+    data = ["--config", reference_data / "cifar100_lt.yaml", "--data.root", reference_data]
+    assert evaluate(tmp_path, *model, *data, "--detectors", json.dumps(detectors)) == 0
+    found = results(tmp_path)
+    assert found["accuracy"]["all"] == pytest.approx(expected["accuracy"], abs=0.05)
+    for name, record in expected["detectors"].items():
+        for ood, metrics in record["sets"].items():
+            ours = found["detectors"][name]["sets"][ood]
+            assert {key: ours[key] for key in metrics} == pytest.approx(metrics, abs=0.05), (name, ood)
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "args", "precision"),
+    [(True, [], "bf16-mixed"), (False, [], "32-true"), (True, ["--trainer.precision", "32-true"], "32-true")],
+)
+def test_a_cpu_trains_in_bf16_only_if_it_has_it_and_the_record_says_so(
+    monkeypatch, tmp_path, has_bf16, args, precision
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    assert ltood_in_process("train", *TINY, *args, "--detectors", "hpm", "--output", tmp_path / "a") == 0
+    assert results(tmp_path / "a")["cost"]["precision"] == precision
+    assert evaluate(tmp_path / "b", "--checkpoint", tmp_path / "a", "--detectors", "hpm") == 0
+    assert numbers(tmp_path / "b") == numbers(tmp_path / "a")  # evaluation is in float32 either way
