@@ -9,7 +9,7 @@ data:
 model:
   backbone: resnet18.a1_in1k
   pretrained: true
-  optimizer: {name: adamw, lr: 5.0e-4, weight_decay: 0.05, warmup: 0.1}
+  optimizer: {name: muon, lr: 0.003, weight_decay: 0.01, warmup: 0.1, rest_lr: 0.02, rest_weight_decay: 0}
   augment: {crop: resized, min_area: 0.5, trivial: 0.2}
 trainer:
   max_epochs: 20

@@ -69,7 +69,7 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     def fill(folder, colour, count):
         os.makedirs(folder)
         for i in range(count):
-            picture = noise(next(seeds), 70 + i, 110 - i)
+            picture = noise(next(seeds), 6, 8).resize((110 - i, 70 + i))
             picture = Image.blend(picture, Image.new("RGB", picture.size, colour), 0.7)
             mode, suffix = [("RGB", "JPG"), ("RGBA", "png"), ("CMYK", "jpeg"), ("P", "gif")][i % 4]
             picture.convert(mode).save(f"{folder}/{i}.{suffix}")
