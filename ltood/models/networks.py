@@ -15,7 +15,13 @@ class _NarrowStage(nn.Module):
         self.down = nn.Sequential(
             nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.ReLU(True)
         )
-        self.branch = nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width))
+        self.branch = nn.Sequential(
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(True),
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+        )
         self.activation = nn.ReLU(True)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -24,11 +30,11 @@ class _NarrowStage(nn.Module):
 
 
 class Narrow(nn.Sequential):
-    """A small network for CPUs: each stage halves the image at once and adds one residual convolution."""
+    """A small network for CPUs: each stage halves the image at once and adds one residual block."""
 
-    def __init__(self, widths: Sequence[int] = (32, 96, 192)) -> None:
+    def __init__(self, widths: Sequence[int] = (64, 128, 320)) -> None:
         stages = [_NarrowStage(inputs, width) for inputs, width in pairwise([3, *widths])]
-        super().__init__(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        super().__init__(*stages, nn.AdaptiveMaxPool2d(1), nn.Flatten())
         self.feature_info = [{"module": str(i)} for i in range(len(stages))]
 
 
