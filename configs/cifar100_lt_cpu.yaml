@@ -4,7 +4,7 @@ data:
   val: leftover  # training images that the long-tailed split leaves out
   test: cifar100:test
   imbalance: 100
-  batch_size: 128
+  batch_size: 256
   ood:  # all download without an account
     cifar10: {path: "cifar10:test", group: near}
     svhn: {path: svhn, group: far}
@@ -14,8 +14,10 @@ data:
     mnist: {path: mnist, limit: 1000}
 model:
   backbone: narrow
-  early_size: 20
-  optimizer: {name: muon, lr: 0.03, weight_decay: 0.2, schedule: linear}
-  augment: {trivial: 0.3}
+  early_size: 24
+  label_smoothing: 0.1
+  # More decay on the head shrinks the rare classes' weights, and their accuracy with them.
+  optimizer: {name: muon, lr: 0.04, weight_decay: 0.55, schedule: linear, rest_lr: 0.1, rest_weight_decay: 5.0e-4}
+  augment: {trivial: 0.5}
 trainer:
-  max_epochs: 60
+  max_epochs: 62
