@@ -68,6 +68,8 @@ class Augment:
         """Crop, flip and the geometric operations, composed into one resampling."""
         side = x.shape[-1]
         draw = torch.rand(5, len(x), 1, 1, device=x.device)
+        if crop == "none" and not self.trivial:  # nothing to resample
+            return torch.where(draw[0, :, None] < 0.5, x.flip(-1), x) if self.flip else x
         centres = (torch.arange(side, device=x.device) * 2 + 1) / side - 1
         u, v = warp_points(centres[None, None, :], centres[None, :, None], levels)
         if self.flip:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ltood.detectors.base import CHUNK
 
+BLOCK = 128  # columns at a time in a scatter matrix
+
 
 def unit(x: Tensor) -> Tensor:
     """Rows of length 1. A zero vector has no direction and stays zero."""
@@ -25,12 +27,16 @@ def energy(logits: Tensor) -> Tensor:
 
 
 def scatter(chunks: Iterable[Tensor]) -> Tensor:
-    """The sum of the outer products of all rows."""
+    """The sum of the outer products of all rows. It is symmetric, so blocks above the diagonal are not computed."""
     total = None
     for chunk in chunks:
-        total = chunk.T @ chunk if total is None else total.addmm_(chunk.T, chunk)
+        width = chunk.shape[1]
+        total = chunk.new_zeros(width, width) if total is None else total
+        for end in range(width, 0, -BLOCK):
+            rows = slice(max(end - BLOCK, 0), end)
+            total[rows, :end].addmm_(chunk[:, rows].T, chunk[:, :end])
     assert total is not None
-    return total
+    return total.tril() + total.tril(-1).T
 
 
 def principal(matrix: Tensor) -> tuple[Tensor, Tensor]:

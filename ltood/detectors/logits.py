@@ -12,7 +12,7 @@ from ltood.errors import require
 
 def max_softmax(logits: Tensor) -> Tensor:
     """In float64: float32 reaches exactly 1 at a logit gap near 17, where confident images would tie."""
-    return 1 / (logits.double() - logits.amax(1, keepdim=True)).exp_().sum(1)
+    return 1 / (logits - logits.amax(1, keepdim=True)).exp_().sum(1, dtype=torch.float64)
 
 
 @dataclass(eq=False)

@@ -73,7 +73,7 @@ class ViM(Detector):
 
     def _fit(self, train: Training) -> None:
         origin = -torch.linalg.pinv(self.weight.double(), rtol=1e-6) @ self.bias.double()
-        values, vectors = principal(scatter(chunk - origin for chunk in train.chunks()))
+        values, vectors = principal(scatter(chunk.sub_(origin) for chunk in train.chunks()))
         self.derived["dim"] = dim = self.dim or int((values > 0).sum()) // 2
         _need_rank(dim, values, spare=1)
         self.origin, self.outside = origin.float(), vectors[:, dim:].float()

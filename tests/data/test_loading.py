@@ -33,6 +33,12 @@ def test_crop_and_flip_give_exactly_the_padded_crops():
     assert {image.tobytes() for image in out} == {c[:, :, ::step].tobytes() for c in crops for step in (1, -1)}
 
 
+def test_an_image_that_the_loader_cropped_is_only_flipped():
+    torch.manual_seed(0)
+    out = (Augment(trivial=0).apply(IMAGE.expand(32, -1, -1, -1), cropped=True) * 255).round().byte().numpy()
+    assert {image.tobytes() for image in out} == {IMAGE.numpy()[:, :, ::step].tobytes() for step in (1, -1)}
+
+
 @pytest.mark.parametrize(
     ("operation", "expected"),
     [

@@ -155,7 +155,8 @@ def test_nci_follows_its_formula():
 @pytest.mark.parametrize("per_class", [2, 12])  # fewer images than dimensions, and more
 def test_fusion_follows_its_formula(per_class):
     rows = torch.cat([(BANK["train_labels"] == c).nonzero()[:per_class, 0] for c in range(10)])
-    train, labels, queries = BANK["train_features"][rows], BANK["train_labels"][rows], BANK["query_features"]
+    train, labels = BANK["train_features"][rows], BANK["train_labels"][rows]
+    queries = torch.cat([BANK["query_features"], -BANK["query_features"][:8]])  # some are far enough to count
     count = len(train)
 
     def log_hpm(width, relative_ridge):
@@ -176,7 +177,7 @@ def test_fusion_follows_its_formula(per_class):
     semantic = z(z(log_hpm(32, 1)) + 0.3 * z(score(fit("energy"), torch.cat([train, queries]))))[count:]
     alarm = (z(log_hpm(16, 0.01)) - 1).clamp(min=0)[count:]
     assert 0 < (alarm > 0).sum() < len(queries)
-    torch.testing.assert_close(score(fit("fusion", train, labels)), semantic + alarm, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(score(fit("fusion", train, labels), queries), semantic + alarm, rtol=1e-5, atol=1e-5)
 
 
 def test_confident_images_do_not_tie():
