@@ -76,8 +76,16 @@ def _model_view(model: Model) -> dict[str, Any]:
         "thresholds": tables.threshold_table(points, run.results["calibration"]),
         "charts": [_drawn(chart) for chart in run_charts(run)],
         "mistakes": storage.read_json(run.folder / storage.MISTAKES),
-        "warnings": list(dict.fromkeys(warning for r in model.runs for warning in r.results["warnings"])),
     }
+
+
+def _notices(models: Sequence[Model]) -> list[str]:
+    """Each warning once, with the models that it concerns unless that is all of them."""
+    concerned: dict[str, list[str]] = {}
+    for model in models:
+        for warning in dict.fromkeys(warning for run in model.runs for warning in run.results["warnings"]):
+            concerned.setdefault(warning, []).append(model.label)
+    return [text if len(of) == len(models) else f"{', '.join(of)}: {text}" for text, of in concerned.items()]
 
 
 def _drawn(chart: Chart) -> dict[str, str]:
@@ -88,6 +96,7 @@ def write_report(comparisons: list[Comparison], path: Path, paper: Sequence[Pape
     sections = [
         {
             "data": comparison.data,
+            "notices": _notices(comparison.models),
             "table": tables.main_table(comparison),
             "costs": [_drawn(chart) for chart in cost_charts(comparison, paper)],
             "models": [_model_view(model) for model in progress(comparison.models, "Drawing the report")],

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -70,9 +71,9 @@ def test_the_papers_rows():
 def report(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     for name, changes in {
-        "a": {},
-        "b": {"seconds": 40},
-        "c": {"seconds": 300, "method": HOSTILE, "recipe": "x"},
+        "a": {"warnings": ["Of all."]},
+        "b": {"seconds": 40, "warnings": ["Of all.", "Of one."]},
+        "c": {"seconds": 300, "method": HOSTILE, "recipe": "x", "warnings": ["Of all."]},
     }.items():
         shutil.copytree(run, folder / "runs" / name, ignore=shutil.ignore_patterns("wandb", "*.ckpt", "detectors"))
         (folder / "runs" / name / "results.json").write_text(json.dumps(variant(run, name, **changes)))
@@ -83,6 +84,10 @@ def report(run, tmp_path_factory):
     options = ["--output", folder / "report.html", "--export", folder, "--paper", "cifar10_lt"]
     assert ltood_in_process("report", *sorted((folder / "runs").iterdir()), *options) == 0
     return folder
+
+
+def test_a_warning_stands_once_and_names_its_models_unless_all_have_it(report):
+    assert re.findall('"notice">(.*Of .*)</p>', (report / "report.html").read_text()) == ["Of all.", "pc_erm: Of one."]
 
 
 def test_exports_keep_names_as_text_and_the_page_works_in_a_browser(report, run):
