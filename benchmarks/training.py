@@ -142,10 +142,8 @@ def main() -> None:
         method.prepare(data := ltood.LongTailData(train=images, test=images, batch_size=options.batch_size))
         rates[loop].append(options.steps * options.batch_size / loop(method, data, options.steps))
     stock, bare, ours = map(statistics.median, rates.values())
-    print(
-        f"{options.backbone}, batch {options.batch_size}, {device_name(DEVICE)}, {PRECISION}; median of {options.rounds}"
-    )
-    print(f"images/s: stock {stock:.0f}, bare {bare:.0f}, ltood {ours:.0f}")
+    print(f"{options.backbone}, batch {options.batch_size}, {device_name(DEVICE)}, {PRECISION}")
+    print(f"images/s, median of {options.rounds}: stock {stock:.0f}, bare {bare:.0f}, ltood {ours:.0f}")
     print(f"ltood / stock: {ours / stock:.2f}; ltood's step time / bare: {bare / ours:.2f}")
 
 

@@ -96,7 +96,7 @@ def read_baseline(state: State, name: str, overrides: dict[str, Any]) -> Classif
         preprocessing or {"mean", "std"} <= overrides.keys(),
         f"OpenOOD's normalisation for {columns} classes is unknown; give mean and std with --preprocessing",
     )
-    uncropped = {"resize": None} if "size" in overrides else {}
+    uncropped: dict[str, Any] = {"resize": None} if "size" in overrides else {}
     classifier = Classifier.build(architecture, replace(preprocessing or Preprocessing(32), **uncropped | overrides))
     load_exactly(classifier.backbone, state)
     load_exactly(classifier.head.linear, linear)
