@@ -87,17 +87,17 @@ def peer() -> None:
     )
 
 
-def measure(name: str, size: str) -> tuple[float, float]:
-    z, y, w, b, q = synthetic(*SIZES[size])
+def measure(name: str, size: str, queries: int | None) -> tuple[float, float]:
+    z, y, w, b, q = synthetic(*SIZES[size][:3], queries or SIZES[size][3])
     detector, start = ltood.create_detector(name), time.perf_counter()
     detector.fit(z, y, w, b, midlevel=z[:, :512]).score(q, midlevel=q[:, :512])
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def scale(names: list[str], sizes: list[str]) -> None:
+def scale(names: list[str], sizes: list[str], queries: int | None) -> None:
     """Each in a fresh process. Memory is that process's peak, with torch and the inputs."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        rows = [[name, *(value for size in sizes for value in pool.apply(measure, (name, size)))] for name in names]
+        rows = [[name, *(x for size in sizes for x in pool.apply(measure, (name, size, queries)))] for name in names]
     print(tabulate(rows, ["Detector", *(f"{size}, {unit}" for size in sizes for unit in ("s", "GB"))], "github", ".2f"))
 
 
@@ -105,10 +105,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("peer", "scale", "imagenet"))
     parser.add_argument("names", nargs="*", default=["hpm", "mds", "encore", "fusion"])
+    parser.add_argument("--queries", type=int, help="in place of the size's own")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     if options.what == "peer":
         peer()
     else:
-        scale(options.names, ["1x", "10x"] if options.what == "scale" else ["imagenet"])
+        scale(options.names, ["1x", "10x"] if options.what == "scale" else ["imagenet"], options.queries)

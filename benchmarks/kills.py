@@ -28,16 +28,8 @@ PATIENCE = 120
 def start(method: str, devices: int, folder: Path) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "ltood", "train", "--config", "demo", "--model", method, "--output", str(folder)]
     command += ["--trainer.accelerator", "cpu", "--trainer.devices", str(devices), "--trainer.max_epochs", "10"]
-    command += [
-        "--checkpoint_seconds",
-        "0.05",
-        "--every_n_epochs",
-        "0",
-        "--detectors",
-        "hpm",
-        "--wandb.mode",
-        "disabled",
-    ]
+    command += ["--checkpoint_seconds", "0.05", "--every_n_epochs", "0"]
+    command += ["--detectors", "hpm", "--wandb.mode", "disabled"]
     command += ["--model.stage2_share", "0.4"] * (method in ("PASCL", "AdaptOD", "EAT"))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, start_new_session=True, **quiet)

@@ -21,6 +21,8 @@ from ltood.cli import BAD_INPUT
 from ltood.errors import InputError, require
 from ltood.evaluation import processes
 
+_LAUNCHER = "LTOOD_LAUNCHER_PID"  # for the ranks that Lightning starts from this process
+
 
 def default_precision(accelerator: str) -> Literal["bf16-mixed", "32-true"]:
     """bf16 only where the hardware has it: emulated, it can be ten times slower than float32."""
@@ -78,7 +80,7 @@ def keep_freed_memory() -> None:
 
 def _follow_parent() -> None:
     """A rank whose launcher was killed would hold its GPU until a collective times out."""
-    parent = os.getppid()
+    parent = int(os.environ.get(_LAUNCHER, os.getppid()))  # it may have died while this process was importing torch
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -95,6 +97,7 @@ def job(trainer: Trainer) -> Iterator[None]:
         keep_freed_memory()
     if "LOCAL_RANK" in os.environ:
         _follow_parent()
+    os.environ[_LAUNCHER] = str(os.getpid())
     try:
         try:
             yield
@@ -115,3 +118,5 @@ def job(trainer: Trainer) -> Iterator[None]:
         with suppress(AttributeError):
             trainer.strategy.launcher.kill(signal.SIGKILL)  # type: ignore[union-attr]
         os._exit(BAD_INPUT if isinstance(error, InputError) else 1)
+    finally:
+        del os.environ[_LAUNCHER]

@@ -1,7 +1,9 @@
 """Two processes on the CPU, over gloo."""
 
 import os
+import shutil
 import socket
+import subprocess
 
 import pytest
 
@@ -61,6 +63,18 @@ def test_under_slurm_a_rank_that_fails_ends_the_job(tmp_path):
         assert "ZeroDivisionError" in second.communicate(timeout=60)[0] and second.returncode == 1
     assert status != 0 and "another process of this job has stopped" in output
     assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.skipif(not shutil.which("pgrep"), reason="no pgrep")
+def test_a_rank_leaves_if_the_first_was_killed_while_it_was_starting(tmp_path):
+    with started(
+        "train.py", *TINY, "--trainer.accelerator", "cpu", "--trainer.devices", 2, "--output", tmp_path
+    ) as job:
+        while subprocess.run(["pgrep", "-P", str(job.pid), "-f", "train.py"], capture_output=True).returncode:
+            assert job.poll() is None, job.stdout.read()
+        job.kill()
+        job.communicate(timeout=90)  # the pipe stays open as long as any rank lives
+    assert not (tmp_path / "model.ckpt").exists()
 
 
 def test_a_launcher_and_a_config_that_disagree_are_refused(tmp_path, monkeypatch, capsys):
