@@ -3,8 +3,9 @@
     python benchmarks/kills.py [--runs 30] [--seed 0]
 
 The runs take turns over six methods, on one and two CPU processes. The signal is SIGKILL or SIGTERM, to the
-first process, the second, or all. The moment is uniform from when the run writes its config to when the unbroken
-run had finished. Checkpoints are written every 50 ms, so that many kills land in a write.
+first process, the second, or all. The moment is uniform within start-up, training or evaluation, as long as the
+unbroken run took over each. Training is the shortest of them here, so it gets three rounds in five. Checkpoints
+are written every 50 ms, so that many kills land in a write.
 """
 
 import argparse
@@ -17,12 +18,15 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 CASES = [("PASCL", 1), ("PCERM", 2), ("AdaptOD", 1), ("EAT", 2), ("PATT", 1), ("COCL", 2)]
 PATIENCE = 120
+MARKS = ["config.yaml", "last.ckpt", "model.ckpt", "results.json"]  # each phase runs from one file to the next
+ROUNDS = [1, 0, 1, 2, 1]  # the phase that each pass over the cases aims at
 
 
 def start(method: str, devices: int, folder: Path) -> subprocess.Popen[bytes]:
@@ -73,19 +77,18 @@ def main() -> int:
             method, devices = CASES[i % len(CASES)]
             whole, folder = Path(scratch, method), Path(scratch, str(i))
             if method not in lengths:
-                began = wait_for(whole / "config.yaml", job := start(method, devices, whole))
-                lengths[method] = wait_for(whole / "results.json", job) - began
+                job = start(method, devices, whole)
+                lengths[method] = [b - a for a, b in pairwise([wait_for(whole / mark, job) for mark in MARKS])]
                 if job.wait(PATIENCE):
                     sys.exit(f"The unbroken {method} run failed")
-            wait_for(folder / "config.yaml", job := start(method, devices, folder))
-            time.sleep(rng.random() * lengths[method])
+            aim = ROUNDS[i // len(CASES) % len(ROUNDS)]
+            wait_for(folder / MARKS[aim], job := start(method, devices, folder))
+            time.sleep(rng.random() * lengths[method][aim])
             kind, victim = rng.choice([signal.SIGKILL, signal.SIGTERM]), rng.choice(["first", "last", "all"])
             with suppress(ProcessLookupError, IndexError):
                 os.kill({"first": job.pid, "all": -job.pid, "last": members(job)[-1]}[victim], kind)
             hung = hangs(job)
-            phase = next(
-                (name for name in ("results.json", "model.ckpt", "last.ckpt") if (folder / name).exists()), "nothing"
-            )
+            phase = next(mark for mark in reversed(MARKS) if (folder / mark).exists())
             false_success = job.returncode == 0 and phase != "results.json"
             hung |= hangs(start(method, devices, folder))
             expected = weights(whole)
