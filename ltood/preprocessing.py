@@ -15,7 +15,8 @@ MAX_SIZE = 1024
 class Preprocessing:
     """Resize the shorter side to `resize`, crop the central `size` square, divide by 255, normalise.
 
-    With `squash` both sides are resized, so the aspect ratio is not kept.
+    With `squash` both sides are resized, so the aspect ratio is not kept. `bits` is how many bits of a 16-bit
+    file the data set uses; with None, each such file's brightest pixel decides.
     """
 
     size: int
@@ -24,6 +25,7 @@ class Preprocessing:
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
     squash: bool = False
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         require(8 <= self.size <= MAX_SIZE, f"The image size must be 8 to {MAX_SIZE}, not {self.size}")

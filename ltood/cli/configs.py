@@ -1,7 +1,6 @@
 """Finding config files, the shipped ones by name."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -58,10 +57,3 @@ def resolve_configs(args: list[str]) -> list[str]:
             _check_syntax(file := find_config(args[i + 1]))
             args[i + 1] = str(file)
     return args
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return flat

@@ -12,12 +12,12 @@ import yaml
 
 from ltood import files
 from ltood.cli import AlreadyFinished
-from ltood.cli.configs import flatten
 from ltood.data.images import ImageSet, digest
 from ltood.data.lists import format_list
 from ltood.data.module import LongTailData
 from ltood.errors import InputError, require
 from ltood.evaluation import storage
+from ltood.settings import flatten
 
 CONFIG, LAST = "config.yaml", "last.ckpt"
 # These change no number, so they may change between a run and its resumption. The training set's

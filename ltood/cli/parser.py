@@ -15,12 +15,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from ltood.callbacks import OODEvaluation
 from ltood.callbacks.checkpoint import AtomicCheckpointIO
 from ltood.cli import cluster
-from ltood.cli.configs import flatten, resolve_configs
+from ltood.cli.configs import resolve_configs
 from ltood.data.module import LongTailData
 from ltood.detectors import DEFAULT
 from ltood.errors import InputError, require, unknown
 from ltood.methods import Method
 from ltood.reporting.tracking import SafeWandbLogger, Tracking
+from ltood.settings import flatten
 
 
 class RunCLI(LightningCLI):

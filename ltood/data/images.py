@@ -108,6 +108,7 @@ class ImageSet:
     labels: np.ndarray
     classes: list[str] | None = None
     keeps_id: bool = False
+    groups: np.ndarray | None = None  # a whole number an image; a split that ltood makes keeps a group on one side
 
     @classmethod
     def whole(cls, store: Store, labels: Any, classes: list[str] | None = None) -> Self:
@@ -120,7 +121,8 @@ class ImageSet:
         return self.store.origin
 
     def take(self, which: Any) -> Self:
-        return replace(self, rows=self.rows[which], labels=self.labels[which])
+        groups = None if self.groups is None else self.groups[which]
+        return replace(self, rows=self.rows[which], labels=self.labels[which], groups=groups)
 
     def open(self, index: int, min_side: int | None = None) -> Image.Image:
         return self.store.open(int(self.rows[index]), min_side)

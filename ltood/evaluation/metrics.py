@@ -1,6 +1,5 @@
 """OOD and classification metrics, all in percent."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,15 +71,3 @@ def accuracy(predicted: np.ndarray, labels: np.ndarray, groups: dict[str, np.nda
     """Over all images, and for each group the mean of its classes' accuracies."""
     right = 100.0 * (predicted == labels)
     return {"all": float(right.mean()), **group_means(class_means(right, labels, len(groups["few"])), groups)}
-
-
-def device_hours(cost: dict[str, Any] | None) -> float | None:
-    """None unless the whole cost is known: that of pretrained weights is not."""
-    if not cost or not cost.get("train_seconds") or cost.get("excludes"):
-        return None
-    return cost["train_seconds"] * cost["devices"] / 3600
-
-
-def les(best_auroc: float | None, cost: dict[str, Any] | None) -> float | None:
-    hours = device_hours(cost)
-    return math.log10(best_auroc / hours) if hours and best_auroc else None

@@ -19,6 +19,7 @@ from ltood.evaluation import metrics, storage
 from ltood.evaluation.bank import Bank
 from ltood.evaluation.geometry import geometry
 from ltood.evaluation.mistakes import worst_mistakes
+from ltood.evaluation.results import les
 from ltood.evaluation.scoring import Scorer
 from ltood.evaluation.thresholds import HALF_OF_TEST, VAL, Scores, calibration_half
 from ltood.progress import note, progress
@@ -115,7 +116,7 @@ class Evaluation:
             "recipe": digest(json.dumps([origin.recipe or bank.model_id, settings, self.tune]).encode()).hex(),
             "accuracy": accuracy,
             "cost": origin.cost or {"train_seconds": None, "devices": None, "device_name": None},
-            "les": metrics.les(best and six[best], origin.cost),  # type: ignore[arg-type]
+            "les": les(best and six[best], origin.cost),  # type: ignore[arg-type]
             "best": best and {"detector": best, "auroc": six[best]},
             "default_detector": default,
             "own_detector": origin.own_detector,

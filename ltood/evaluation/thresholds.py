@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ltood.data.longtail import shot_groups
 from ltood.errors import require
+from ltood.evaluation.results import OperatingPoint, RejectedClass
 
+WORST_CLASSES = 5
 VAL, HALF_OF_TEST = "val", "half of test"
 
 
@@ -50,7 +51,20 @@ class Scores:
     def outliers(self) -> dict[str, np.ndarray]:
         return {name: scores[self.ood_labels[name] < 0] for name, scores in self.ood.items()}
 
-    def operating_point(self, keep: float) -> dict[str, Any]:
+    def rejected_by_class(self, threshold: float) -> list[RejectedClass]:
+        """For each class that has rated test images, the share of them above the threshold."""
+        labels = self.labels[self.rated]
+        images, rejected = np.bincount(labels), np.bincount(labels, self.test[self.rated] > threshold)
+        return [
+            RejectedClass(label=label, rejected=100 * float(rejected[label] / images[label]), images=int(images[label]))
+            for label in np.flatnonzero(images).tolist()
+        ]
+
+    def worst_classes(self, threshold: float) -> list[RejectedClass]:
+        by_class = [row for row in self.rejected_by_class(threshold) if row["rejected"]]
+        return sorted(by_class, key=lambda row: (-row["rejected"], -row["images"]))[:WORST_CLASSES]
+
+    def operating_point(self, keep: float) -> OperatingPoint:
         value = threshold_for(self.calibration, keep)
         rejected, labels = self.test[self.rated] > value, self.labels[self.rated]
         groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in shot_groups(self.counts).items()}
@@ -59,5 +73,6 @@ class Scores:
             "keep": keep,
             "value": value,
             "id_rejected": {k: 100 * float(rejected[m].mean()) if m.any() else None for k, m in groups.items()},
-            "ood_recall": {"mean": float(np.mean(list(recall.values()))), "sets": recall},
+            "worst_classes": self.worst_classes(value),
+            "ood_recall": {"mean": float(np.mean(list(recall.values()))) if recall else None, "sets": recall},
         }

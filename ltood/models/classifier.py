@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ltood.errors import require
 from ltood.models.backbones import create_backbone, feature_width, midlevel_module
 from ltood.models.heads import HEADS, LinearHead
+from ltood.models.provenance import Provenance
 from ltood.preprocessing import Preprocessing
 
 
@@ -22,6 +23,10 @@ class Output(NamedTuple):
     def extras(self) -> dict[str, Tensor | None]:
         """What `Detector.score` takes besides the features."""
         return {"logits": self.logits, "midlevel": self.midlevel, "outlier_score": self.outlier_score}
+
+    def named(self) -> dict[str, Tensor]:
+        """The outputs that this network has, by name. A detector declares which of them it reads."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     def to(self, device: torch.device | str) -> "Output":
         return Output._make(None if part is None else part.to(device) for part in self)
@@ -37,25 +42,7 @@ class Architecture:
     backbone_args: dict[str, Any] = field(default_factory=dict)
     head: str = "linear"
     head_args: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Provenance:
-    """What is known of how a model came to be."""
-
-    method: str = "unknown"
-    source: str | None = None  # where a model that ltood did not train came from
-    classes: list[str] | None = None
-    own_detector: str | None = None  # the score that the method's authors use
-    cost: dict[str, Any] | None = None
-    recipe: str | None = None  # equal for runs that differ only in their seed
-    seed: int | None = None
-    train_fingerprint: str | None = None
-    history: list[dict[str, float]] = field(default_factory=list)
-
-    def charge(self, cost: dict[str, Any]) -> None:
-        """Record what training here has cost. It is not the whole cost if the weights came from elsewhere."""
-        self.cost = cost | ({"excludes": self.source} if self.source else {})
+    feature_length: float | None = None  # every feature vector is scaled to this length before the head
 
 
 class Classifier(nn.Module):
@@ -108,7 +95,10 @@ class Classifier(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         x = images if images.is_floating_point() else images / 255
-        return self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+        features = self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+        if self.architecture and self.architecture.feature_length:
+            return self.architecture.feature_length * nn.functional.normalize(features)
+        return features
 
     def forward(self, images: Tensor) -> Output:
         size = self.preprocessing.size

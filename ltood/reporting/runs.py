@@ -11,7 +11,7 @@ import numpy as np
 
 from ltood.errors import require
 from ltood.evaluation import storage
-from ltood.evaluation.metrics import device_hours
+from ltood.evaluation.results import device_hours
 from ltood.evaluation.thresholds import Scores
 from ltood.progress import note
 

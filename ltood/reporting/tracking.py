@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image
 
 from ltood import files
-from ltood.evaluation.metrics import device_hours
+from ltood.evaluation.results import device_hours
 from ltood.progress import note
 from ltood.reporting.figures import run_charts
 from ltood.reporting.html import cost_charts

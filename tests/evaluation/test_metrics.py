@@ -8,6 +8,7 @@ import ltood
 from ltood.data.longtail import shot_groups
 from ltood.evaluation import bootstrap, metrics
 from ltood.evaluation.record import detector_metrics
+from ltood.evaluation.results import les
 from ltood.evaluation.thresholds import Scores, threshold_for
 
 ID, OOD = np.arange(1000) / 1000, 0.2003 + 1.3 * np.sqrt(np.arange(200) / 200)
@@ -59,9 +60,9 @@ def test_group_accuracy_is_by_class_and_leaves_out_absent_classes():
 
 
 def test_les():
-    assert metrics.les(80, {"train_seconds": 72, "devices": 4}) == pytest.approx(3)
-    assert metrics.les(80, None) is None
-    assert metrics.les(80, {"train_seconds": 72, "devices": 4, "excludes": "pretraining"}) is None
+    assert les(80, {"train_seconds": 72, "devices": 4}) == pytest.approx(3)
+    assert les(80, None) is None
+    assert les(80, {"train_seconds": 72, "devices": 4, "excludes": "pretraining"}) is None
 
 
 def test_a_threshold_keeps_its_share_of_new_images_on_average():

@@ -1,0 +1,24 @@
+"""Reading what version 0.1.0 stored."""
+
+from typing import Any
+
+from ltood.evaluation.results import Results
+from ltood.evaluation.thresholds import Scores
+from ltood.settings import recipe_of, training_settings
+
+
+def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any] | None) -> Results:
+    """Format 1 results in today's shape. No figure changes, and `format` stays 1."""
+    added = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
+    results = added | old
+    results["data"] = {"format1_id": old["data"]["id"], "left_out": {}, "tested_on": "test"} | old["data"]
+    for label, record in results["detectors"].items():
+        record.setdefault("estimate", None)
+        record["threshold"].setdefault("worst_classes", scores[label].worst_classes(record["threshold"]["value"]))
+    cost = results["cost"]
+    if cost["train_seconds"] and "precision" not in cost:  # only a measured cost had a precision
+        cost["stated"] = True
+    if config and "model" in config and results["settings"] is None:  # format 1's recipe also held GPU indices
+        results["settings"] = training_settings(config, cost["devices"], cost.get("precision"))
+        results["recipe"] = recipe_of(results["settings"])
+    return results

@@ -1,0 +1,60 @@
+"""What is known of how a model came to be. It travels with the weights, as plain values."""
+
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+
+class Cost(TypedDict):
+    """What a training cost. The first three values are None where that is not known."""
+
+    train_seconds: float | None
+    devices: int | None
+    device_name: str | None
+    precision: NotRequired[str]
+    excludes: NotRequired[str]  # weights that the training started from, whose own cost is not known
+    stated: NotRequired[bool]  # the user gave this cost; ltood did not measure it
+    cached_images: NotRequired[int]  # training images whose features came from the cache, and so took no time
+    shared_with: NotRequired[int]  # how many other runs of a study were allowed on the machine at the same time
+
+
+class Progress(TypedDict):
+    """How far the training had come when these weights were saved."""
+
+    steps: int
+    planned_steps: int | None  # None for a format 1 checkpoint from the middle of a run
+
+
+@dataclass
+class Provenance:
+    """How a model came to be.
+
+    Attributes:
+        method: What tables call it.
+        source: Where weights that ltood did not train came from.
+        classes: The names of its outputs.
+        own_detector: The score that its method's authors use.
+        recipe: A digest that is equal for trainings that differ only in their seed.
+        settings: The options that shaped the training, by their names on the command line, such as `model.tau`.
+        train_fingerprint: A digest of the training images and their classes.
+        held_out: Whether a part of the training source was kept from the training, to stand in for `val`.
+        probe: For a head that was fitted to a frozen backbone, the arguments of `fit_probe`.
+        evidence: Why a downloaded model's preprocessing was chosen, if ltood chose it.
+    """
+
+    method: str = "unknown"
+    source: str | None = None
+    classes: list[str] | None = None
+    own_detector: str | None = None
+    cost: Cost | None = None
+    recipe: str | None = None
+    settings: dict[str, Any] | None = None
+    seed: int | None = None
+    progress: Progress | None = None
+    train_fingerprint: str | None = None
+    held_out: bool = False
+    probe: dict[str, float] | None = None
+    evidence: dict[str, Any] | None = None
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def charge(self, cost: Any) -> None:
+        self.cost = cost | ({"excludes": self.source} if self.source else {})

@@ -1,0 +1,55 @@
+"""Which options of a config shape the training. Runs that agree in them, and not in their seed, are seeds."""
+
+import hashlib
+import json
+from typing import Any
+
+# Trainer options that change the weights. The rest log, check, or say where the work is done.
+_TRAINER = (
+    "max_epochs", "min_epochs", "max_steps", "min_steps", "limit_train_batches", "fast_dev_run",
+    "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "sync_batchnorm",
+)  # fmt: skip
+# Lightning's callbacks that only watch or stop a training. How far it came is recorded apart.
+_WATCHERS = (
+    "DeviceStatsMonitor", "EarlyStopping", "LearningRateMonitor", "ModelCheckpoint", "ModelSummary",
+    "OnExceptionCheckpoint", "RichModelSummary", "RichProgressBar", "ThroughputMonitor", "Timer", "TQDMProgressBar",
+)  # fmt: skip
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys.
+
+    >>> flatten({"model": {"optimizer": {"lr": 0.1}}, "keep": 95})
+    {'model.optimizer.lr': 0.1, 'keep': 95}
+    """
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def training_settings(config: dict[str, Any], devices: int | None, precision: str | None) -> dict[str, Any]:
+    """The options that shape the training, from a resolved config and from what the training really ran on.
+
+    Options that are unset are left out, so that adding an option to ltood moves no run to another row.
+    """
+    model, trainer = config["model"], config["trainer"]
+    settings = {"model.class_path": model["class_path"], **flatten(model.get("init_args", {}), "model.")}
+    settings["data.batch_size"] = config["data"]["batch_size"]
+    settings |= {f"trainer.{key}": trainer.get(key) for key in _TRAINER}
+    settings |= {"trainer.devices": devices, "trainer.precision": precision}
+    callbacks = trainer.get("callbacks") or []
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    settings["trainer.callbacks"] = [callback for callback in callbacks if not _only_watches(callback["class_path"])]
+    return {key: value for key, value in settings.items() if value not in (None, [], {})}
+
+
+def _only_watches(class_path: str) -> bool:
+    return class_path.startswith("lightning.") and class_path.rpartition(".")[2] in _WATCHERS
+
+
+def recipe_of(settings: dict[str, Any]) -> str:
+    return hashlib.blake2b(json.dumps(settings, sort_keys=True).encode(), digest_size=12).hexdigest()
