@@ -100,5 +100,5 @@ def read_baseline(state: State, name: str, overrides: dict[str, Any]) -> Classif
     classifier = Classifier.build(architecture, replace(preprocessing or Preprocessing(32), **uncropped | overrides))
     load_exactly(classifier.backbone, state)
     load_exactly(classifier.head.linear, linear)
-    classifier.provenance.own_detector = layout.own_detector
+    classifier.provenance = replace(classifier.provenance, own_detector=layout.own_detector)
     return classifier

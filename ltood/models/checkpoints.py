@@ -2,7 +2,7 @@
 
 import io
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 from ltood import files
 from ltood.errors import InputError, require, unknown
 from ltood.models import baselines, stock, weightfiles
-from ltood.models.classifier import Architecture, Classifier, Provenance
+from ltood.models.classifier import Architecture, Classifier
+from ltood.models.provenance import Progress, Provenance
 from ltood.models.state import load_exactly, unwrap
 from ltood.preprocessing import Preprocessing
 
-FORMAT = 1
+FORMAT = 2
 FORMATS = ("ltood", *baselines.LAYOUTS, "timm", "torchvision")
 PREFIX = "classifier."  # as in a Lightning checkpoint of a Method, so that one reader opens both
 
@@ -105,19 +106,30 @@ def _recognise(state: Any, backbone: str | None, config: dict[str, Any] | None) 
 
 
 def _described(classifier: Classifier, method: str, source: str) -> Classifier:
-    classifier.provenance.method, classifier.provenance.source = method, source
+    classifier.provenance = replace(classifier.provenance, method=method, source=source)
     return classifier.eval()
 
 
-def _read_own(content: Any) -> Classifier:
-    require(isinstance(content, dict) and "ltood" in content, "it is not ltood's own checkpoint")
-    own = content["ltood"]
+def classifier_from_entry(entry: dict[str, Any]) -> Classifier:
+    """The model that a checkpoint's `ltood` entry describes, built but without its weights."""
     try:
-        require(own["format"] <= FORMAT, f"it has format {own['format']}, from a newer ltood; upgrade")
-        classifier = Classifier.build(Architecture(**own["architecture"]), Preprocessing(**own["preprocessing"]))
-        classifier.provenance = Provenance(**own["provenance"])
-        state = {k.removeprefix(PREFIX): v for k, v in content["state_dict"].items() if k.startswith(PREFIX)}
+        require(entry["format"] <= FORMAT, f"it has format {entry['format']}, from a newer ltood; upgrade")
+        preprocessing = Preprocessing(**entry["preprocessing"])
+        if entry["format"] == 1:  # which always scaled 16-bit files by their full range
+            preprocessing = replace(preprocessing, bits=16)
+        classifier = Classifier.build(Architecture(**entry["architecture"]), preprocessing)
+        classifier.provenance = Provenance(**entry["provenance"])
     except (KeyError, TypeError) as error:
         raise InputError(f"its description of the model is damaged ({error})") from error
+    return classifier
+
+
+def _read_own(content: Any) -> Classifier:
+    require(isinstance(content, dict) and {"ltood", "state_dict"} <= content.keys(), "it is not ltood's own checkpoint")
+    classifier = classifier_from_entry(content["ltood"])
+    if content["ltood"]["format"] == 1 and "global_step" in content:
+        progress = Progress(steps=content["global_step"], planned_steps=None)
+        classifier.provenance = replace(classifier.provenance, progress=progress)
+    state = {k.removeprefix(PREFIX): v for k, v in content["state_dict"].items() if k.startswith(PREFIX)}
     load_exactly(classifier, state)
     return classifier.eval()

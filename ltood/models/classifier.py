@@ -86,7 +86,7 @@ class Classifier(nn.Module):
         # Filters only: .to(memory_format=...) would fail on the odd 4-D buffer of some backbones.
         for module in backbone.modules():
             if isinstance(module, nn.Conv2d):
-                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
         return classifier
 
     @property
@@ -112,7 +112,11 @@ class Classifier(nn.Module):
                 layer = self.backbone.get_submodule(self.midlevel)
                 hooks.enter_context(layer.register_forward_hook(lambda *call: found.append(self._pool(call[2]))))
             features = self.embed(images)
-        return Output(features, self.head.logits(features), found[-1], self.head.outlier_score(features))
+        return self.from_features(features, found[-1])
+
+    def from_features(self, features: Tensor, midlevel: Tensor | None = None) -> Output:
+        """Run the head alone, on features (N, d) that `forward` or `embed` gave."""
+        return Output(features, self.head.logits(features), midlevel, self.head.outlier_score(features))
 
     def _pool(self, maps: Any) -> Tensor | None:
         if not isinstance(maps, Tensor) or maps.ndim not in (3, 4):

@@ -29,12 +29,19 @@ class _NarrowStage(nn.Module):
         return self.activation(self.branch(x) + x)
 
 
+class _GlobalMaxPool(nn.Module):
+    """As `nn.AdaptiveMaxPool2d(1)`, whose backward pass on CUDA is not deterministic."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, x.shape[2:])
+
+
 class Narrow(nn.Sequential):
     """A small network for CPUs: each stage halves the image at once and adds one residual block."""
 
     def __init__(self, widths: Sequence[int] = (64, 128, 320)) -> None:
         stages = [_NarrowStage(inputs, width) for inputs, width in pairwise([3, *widths])]
-        super().__init__(*stages, nn.AdaptiveMaxPool2d(1), nn.Flatten())
+        super().__init__(*stages, _GlobalMaxPool(), nn.Flatten())
         self.feature_info = [{"module": str(i)} for i in range(len(stages))]
 
 

@@ -108,7 +108,7 @@ def read_pretrained(name: str, overrides: dict[str, Any]) -> Classifier:
     model = backbones.create_timm(name, overrides.get("size"), pretrained=True)
     classifier = _adopt(model, name, "default", preprocessing)
     if classifier.num_classes == 1000 and "in1k" in (model.pretrained_cfg.get("tag") or ""):
-        classifier.provenance.classes = list(timm.data.ImageNetInfo().label_names())
+        classifier.provenance = replace(classifier.provenance, classes=list(timm.data.ImageNetInfo().label_names()))
     return classifier
 
 
