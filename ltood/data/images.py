@@ -29,21 +29,36 @@ class Store(ABC):
         self.origin = origin
 
     @abstractmethod
-    def open(self, row: int, min_side: int | None = None) -> Image.Image: ...
+    def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
+        """In 8-bit RGB. The other arguments are those of `decode`."""
 
     def name(self, row: int) -> str:
         return f"{self.origin}#{row}"
 
-    def identify(self, row: int) -> bytes:
-        """Check that the image can be read, and return a digest that is equal for its copies."""
+    def sample(self, row: int) -> bytes:
+        """A quick digest of what is stored. It is equal for copies of a file, but it is not an image's identity."""
         return digest(self.open(row).tobytes())
 
+    def identify(self, row: int) -> bytes:
+        return self.sample(row)
 
-class Files(Store):
+
+class Encoded(Store):
+    """Image files, or their bytes."""
+
+    @abstractmethod
+    def encoded(self, row: int) -> Path | bytes: ...
+
+    def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
+        return decode.decode(self.encoded(row), self.name(row), min_side)
+
+
+class Files(Encoded):
     def __init__(self, origin: str, folder: Path, paths: Sequence[str]) -> None:
         super().__init__(origin)
+        self.folder = folder
         # One array, not a list: forked workers would copy a list's pages just by reading it.
-        self.folder, self.paths = folder, np.array([os.fsencode(path) for path in paths])
+        self.paths = np.array([os.fsencode(path) for path in paths])
 
     def relative(self, row: int) -> str:
         return os.fsdecode(self.paths[row])
@@ -51,19 +66,17 @@ class Files(Store):
     def name(self, row: int) -> str:
         return str(self.folder / self.relative(row))
 
-    def open(self, row: int, min_side: int | None = None) -> Image.Image:
-        return decode.decode(Path(self.name(row)), self.name(row), min_side)
+    def encoded(self, row: int) -> Path:
+        return self.folder / self.relative(row)
 
-    def identify(self, row: int) -> bytes:
-        """From the size and three 4 KB samples, so that a large set is not read in full."""
-        name = self.name(row)
+    def sample(self, row: int) -> bytes:
+        """From the size and three 4 KB pieces, so that a large set is not read in full."""
         try:
-            with open(name, "rb") as file:
+            with open(self.encoded(row), "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 parts = [os.pread(file.fileno(), 4096, at) for at in (0, size // 2, max(size - 4096, 0))]
         except OSError as error:
-            raise InputError(f"{name}: {error.strerror}") from error
-        decode.check(Path(name), name, parts[-1])
+            raise InputError(f"{self.name(row)}: {error.strerror}") from error
         return digest(str(size).encode(), *parts)
 
 
@@ -74,10 +87,10 @@ class Pixels(Store):
         super().__init__(origin)
         self.array = array
 
-    def open(self, row: int, min_side: int | None = None) -> Image.Image:
+    def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
         return Image.fromarray(np.ascontiguousarray(self.array[row])).convert("RGB")
 
-    def identify(self, row: int) -> bytes:
+    def sample(self, row: int) -> bytes:
         return digest(self.array[row].tobytes())
 
 
@@ -88,11 +101,15 @@ class Items(Store):
         super().__init__(origin)
         self.dataset = dataset
 
-    def open(self, row: int, min_side: int | None = None) -> Image.Image:
+    def picture(self, row: int) -> Image.Image:
+        """As the data set gives it."""
         image = self.dataset[row][0]
         if not isinstance(image, Image.Image):
             raise InputError(f"{self.origin} must yield PIL images: build it without a transform")
-        return decode.upright(image, self.name(row))
+        return image
+
+    def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
+        return decode.upright(self.picture(row), self.name(row))
 
 
 @dataclass(frozen=True, eq=False)
