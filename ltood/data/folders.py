@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ltood.data.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from ltood.data.formats import has_image_suffix, holds_image
 from ltood.data.images import Files, ImageSet
 from ltood.errors import InputError, require
 
@@ -34,7 +34,7 @@ def walk(
     for name, is_folder in entries:
         if is_folder:
             yield from walk(folder / name, on_error, (*above, real))
-        elif os.path.splitext(name)[1].lower() in SUFFIXES | UNREADABLE_SUFFIXES:
+        elif has_image_suffix(name) or ((folder / name).is_file() and holds_image(folder / name)):
             yield folder / name
 
 

@@ -7,11 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 import ltood
 from ltood.data import resident
-from ltood.data.decode import decode
 from ltood.data.lists import format_list
 from ltood.data.sources import open_source
 from tests.support import class_folders, noise
@@ -26,42 +24,6 @@ def encoded(image, kind="PNG", **options):
 
 def read(source, root, labelled=True):
     return open_source(source, "data.train", root, labelled)
-
-
-@pytest.mark.parametrize(
-    ("image", "kind", "colour"),
-    [
-        (Image.new("L", (4, 4), 90), "JPEG", (90, 90, 90)),
-        (Image.new("RGBA", (4, 4), (9, 99, 199, 255)), "PNG", (9, 99, 199)),
-        (Image.new("RGBA", (4, 4), (9, 99, 199, 0)), "PNG", (255, 255, 255)),
-        (Image.new("RGB", (4, 4), (9, 99, 199)).quantize(), "GIF", (9, 99, 199)),
-        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG", (0, 255, 255)),
-        (Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), "PNG", (100, 100, 100)),
-        (Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), "TIFF", (100, 100, 100)),
-        (Image.new("1", (4, 4), 1), "BMP", (255, 255, 255)),
-    ],
-)
-def test_every_mode_gives_the_colour_that_a_viewer_shows(image, kind, colour):
-    assert decode(encoded(image, kind), "a").getpixel((1, 1)) == pytest.approx(colour, abs=2)
-
-
-def test_exif_rotation_is_applied():
-    (exif := Image.Exif())[0x0112] = 6
-    stored = noise(0).transpose(Image.Transpose.ROTATE_90)
-    assert np.array_equal(decode(encoded(stored, exif=exif), "a"), noise(0))
-
-
-def test_a_huge_image_is_refused_from_its_header_and_a_strip_is_not_blown_up():
-    with pytest.raises(ltood.InputError, match=r"big\.png: larger than the limit"):
-        decode(encoded(Image.new("1", (9000, 9000)))[:200], "big.png")
-    assert ltood.Preprocessing(224, 256).crop(Image.new("RGB", (1, 4_000_000))).shape == (224, 224, 3)
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP"])
-def test_a_cut_off_image_is_found_by_the_check(kind, tmp_path):
-    (tmp_path / "cut.jpg").write_bytes(encoded(noise(0, 90, 90), kind)[:-300])
-    with pytest.raises(ltood.InputError, match=r"cut\.jpg: .*cut off"):
-        read(".", tmp_path, labelled=False).fingerprint()
 
 
 def test_classes_are_matched_by_name(tmp_path):

@@ -1,0 +1,141 @@
+"""Images with more than 8 bits a sample. Cameras and scanners often use only the lowest 10 to 14 of a file's 16."""
+
+import re
+import sys
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from ltood.errors import require
+
+FULL_BITS = 16
+
+_NATIVE_ORDER = "L" if sys.byteorder == "little" else "B"
+_OTHER_ORDER = {"L": "B", "B": "L"}
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether the samples are whole numbers of more than 8 bits. Pillow forgets this of a colour image once loaded."""
+    return image.mode.startswith("I") or _is_deep_ppm(image) or _is_deep_colour(image)
+
+
+def is_garbled_by_pillow(image: Image.Image) -> bool:
+    """Pillow reads an uncompressed 16-bit TIFF with a plane for each colour as if it had 8 bits."""
+    return _is_deep_colour(image) and ";16" not in _first_arguments(image)[0]
+
+
+def samples(image: Any, name: str) -> np.ndarray:
+    """A deep image's values as its file has them, upright: (H, W), or (H, W, C) with the bands of its mode."""
+    if _is_deep_ppm(image):
+        return _ppm_samples(image)
+    if _is_deep_colour(image):
+        return _colour_samples(image, name)
+    return grey_samples(ImageOps.exif_transpose(image), name)
+
+
+def grey_samples(image: Image.Image, name: str) -> np.ndarray:
+    values = np.asarray(image)
+    top = white_level(image)
+    require(
+        values.min() >= 0 and values.max() <= top, f"{name}: pixel values outside 0 to {top}; save it with 8 or 16 bits"
+    )
+    return values
+
+
+def white_level(image: Image.Image) -> int:
+    return 1 if image.mode == "F" else 2**FULL_BITS - 1
+
+
+def bits_of(values: np.ndarray, mode: str) -> int:
+    """How many bits the brightest sample needs, and at least 8. Opacity is no brightness.
+
+    >>> bits_of(np.array([[0, 1020]]), "L")
+    10
+    """
+    colours = values[..., :3] if mode == "RGBA" else values
+    return max(int(colours.max()).bit_length(), 8)
+
+
+def rescale(values: np.ndarray, white: int) -> np.ndarray:
+    """round(255 * value / white), as uint8."""
+    return (values.astype(np.float32) * (255 / white)).round().astype(np.uint8)
+
+
+def to_8_bits(values: np.ndarray, mode: str, bits: int) -> np.ndarray:
+    """min(value >> (bits - 8), 255), as uint8.
+
+    >>> to_8_bits(np.array([[4, 1020, 5000]]), "L", bits=10).tolist()
+    [[1, 255, 255]]
+    """
+    narrow = np.minimum(values >> (bits - 8), 255).astype(np.uint8)
+    if mode == "RGBA" and values[..., 3].max() >= 2**bits:  # opacity usually has the full range even so
+        narrow[..., 3] = values[..., 3] >> 8
+    return narrow
+
+
+def _first_arguments(image: Any) -> tuple[Any, ...]:
+    """What Pillow will tell its decoder: the layout of the bytes (its "raw mode") first."""
+    tiles = getattr(image, "tile", None)
+    return _arguments(tiles[0]) if tiles else (None,)
+
+
+def _arguments(tile: Any) -> tuple[Any, ...]:
+    return tile.args if isinstance(tile.args, tuple) else (tile.args,)
+
+
+def _is_deep_ppm(image: Image.Image) -> bool:
+    """Pillow would stretch such a file from the largest value that its header allows, and colour to 8 bits."""
+    arguments = _first_arguments(image)
+    return image.format == "PPM" and len(arguments) == 2 and arguments[1] > 255
+
+
+def _ppm_samples(image: Any) -> np.ndarray:
+    shape = (image.height, image.width) if image.mode == "I" else (image.height, image.width, len(image.getbands()))
+    count = int(np.prod(shape))
+    image.fp.seek(image.tile[0].offset)
+    if image.tile[0].codec_name == "ppm_plain":
+        return np.array(re.sub(rb"#[^\r\n]*", b"", image.fp.read()).split()[:count]).astype(np.uint16).reshape(shape)
+    return np.frombuffer(image.fp.read(2 * count), ">u2").reshape(shape)
+
+
+def _is_deep_colour(image: Any) -> bool:
+    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA", "CMYK") or not image.tile:
+        return False
+    if image.format == "TIFF":
+        return image.tag_v2[ExifTags.Base.BitsPerSample][0] == FULL_BITS
+    return ";16" in _first_arguments(image)[0]
+
+
+def _colour_samples(image: Any, name: str) -> np.ndarray:
+    """Pillow keeps the high byte of each sample. Told that the bytes are in the other order, it keeps the low one."""
+    layout = _first_arguments(image)[0]
+    if layout == "LA;16B":  # four bytes a pixel, which fit into RGBA as they are
+        grey_and_opacity = _read_as(image, ["RGBA"]).view(">u2")
+        return grey_and_opacity[..., [0, 0, 0, 1]]
+    if ";16" in layout:
+        order = layout[-1].replace("N", _NATIVE_ORDER)
+    else:  # a TIFF with a plane for each colour
+        order = "L" if image.tag_v2.prefix == b"II" else "B"
+    bands = [_arguments(tile)[0].partition(";")[0].replace("RGBa", "RGBA") for tile in image.tile]
+    high = _read_as(image, [f"{band};16{order}" for band in bands])
+    if image.tile[0].codec_name == "libtiff" and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
+        require(
+            high[..., :3].max() >= 128,
+            f"{name}: Pillow cannot read the low bits of a compressed 16-bit TIFF with a plane for each colour; "
+            "save it as PNG or without compression",
+        )
+        return high.astype(np.uint16) * 257
+    low = _read_as(image, [f"{band};16{_OTHER_ORDER[order]}" for band in bands])
+    return high.astype(np.uint16) << 8 | low
+
+
+def _read_as(image: Any, layouts: list[str]) -> np.ndarray:
+    """The file decoded afresh, with one layout for each of its tiles. `image` itself stays unloaded."""
+    again: Any = Image.open(image.fp, formats=[image.format])
+    again.seek(image.tell())
+    again.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        for tile, layout in zip(again.tile, layouts, strict=True)
+    ]
+    return np.asarray(ImageOps.exif_transpose(again))
