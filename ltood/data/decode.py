@@ -113,10 +113,6 @@ def inspect(file: Path | bytes, name: str) -> Header:
         return Header(width, height, image.format in ("JPEG", "MPO"), is_deep)
 
 
-def check(file: Path | bytes, name: str, tail: bytes) -> None:
-    inspect(file, name)
-
-
 def _is_whole(image: Any, file: Path | bytes) -> bool:
     """Whether the file surely has all its pixels, and nothing after them that turns the picture."""
     length = len(file) if isinstance(file, bytes) else os.path.getsize(file)

@@ -113,9 +113,8 @@ def _colour_samples(image: Any, name: str) -> np.ndarray:
     if layout == "LA;16B":  # four bytes a pixel, which fit into RGBA as they are
         grey_and_opacity = _read_as(image, ["RGBA"]).view(">u2")
         return grey_and_opacity[..., [0, 0, 0, 1]]
-    if ";16" in layout:
-        order = layout[-1].replace("N", _NATIVE_ORDER)
-    else:  # a TIFF with a plane for each colour
+    order = layout[-1].replace("N", _NATIVE_ORDER)
+    if is_garbled_by_pillow(image):
         order = "L" if image.tag_v2.prefix == b"II" else "B"
     bands = [_arguments(tile)[0].partition(";")[0].replace("RGBa", "RGBA") for tile in image.tile]
     high = _read_as(image, [f"{band};16{order}" for band in bands])

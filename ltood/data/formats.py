@@ -16,7 +16,7 @@ from ltood.errors import InputError, require
 MAX_PIXELS = 80_000_000
 
 _COMMON_FORMATS = ("JPEG", "PNG", "WEBP")
-# Pillow recognises these without decoding them itself. It hands EPS to Ghostscript, and IPTC wraps a file of any format.
+# Pillow recognises these without decoding them itself. It hands EPS to Ghostscript, and IPTC may wrap an EPS.
 _LEFT_OUT_FORMATS = {"EPS", "WMF", "IPTC", "MPEG", "BUFR", "GRIB", "HDF5"}
 
 # Pictures that Pillow may be unable to read. They are listed like the others, so that each is read or named.

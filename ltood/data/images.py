@@ -50,7 +50,7 @@ class Encoded(Store):
     def encoded(self, row: int) -> Path | bytes: ...
 
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
-        return decode.decode(self.encoded(row), self.name(row), min_side)
+        return decode.decode(self.encoded(row), self.name(row), min_side, bits)
 
 
 class Files(Encoded):
@@ -109,7 +109,7 @@ class Items(Store):
         return image
 
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
-        return decode.upright(self.picture(row), self.name(row))
+        return decode.upright(self.picture(row), self.name(row), bits)
 
 
 @dataclass(frozen=True, eq=False)

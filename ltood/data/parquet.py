@@ -9,15 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
-from ltood.data import decode
-from ltood.data.images import ImageSet, Store, digest
+from ltood.data.images import Encoded, ImageSet, digest
 from ltood.errors import InputError, require, unknown
 from ltood.progress import progress
 
 
-class Spool(Store):
+class Spool(Encoded):
     """Encoded images, copied to a nameless temporary file: Parquet has no cheap access to one row."""
 
     def __init__(self, origin: str) -> None:
@@ -28,21 +26,11 @@ class Spool(Store):
     def append(self, data: bytes) -> None:
         self.ends.append(self.ends[-1] + self.file.write(data))
 
-    def _read(self, row: int) -> bytes:
+    def encoded(self, row: int) -> bytes:
         return os.pread(self.file.fileno(), self.ends[row + 1] - self.ends[row], self.ends[row])
 
-    def open(self, row: int, min_side: int | None = None) -> Image.Image:
-        return decode.decode(self._read(row), self.name(row), min_side)
-
-    def identify(self, row: int) -> bytes:
-        data = self._read(row)
-        if not _is_whole_webp(data):
-            decode.check(data, self.name(row), data)
-        return digest(data)
-
-
-def _is_whole_webp(data: bytes) -> bool:
-    return data[8:12] == b"WEBP" and int.from_bytes(data[4:8], "little") + 8 == len(data)
+    def sample(self, row: int) -> bytes:
+        return digest(self.encoded(row))
 
 
 def read_parquet(
