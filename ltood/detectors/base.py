@@ -1,186 +1,231 @@
-"""What every detector shares. A detector is a dataclass: its fields are its parameters."""
+"""What every detector shares."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any, ClassVar, Self
+import inspect
+from abc import ABCMeta
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ltood.errors import InputError, require
+from ltood.detectors.errors import NotApplicable, missing_output, need
+from ltood.detectors.linalg import CHUNK
+from ltood.detectors.training import Training, as_matrix, as_output, is_finite
+from ltood.errors import require
 
-CHUNK = 2048  # rows at a time, so that memory does not grow with the number of images
-
-
-class NotApplicable(InputError):
-    """The detector cannot give a right answer on this model or data; the message says why."""
-
-
-def need(condition: object, reason: str) -> None:
-    if not condition:
-        raise NotApplicable(reason)
+_DECLARATIONS = ("name", "reads", "sweep", "replaces", "needs_head")
 
 
-@dataclass
-class Inputs:
-    """A chunk of images, as the network saw them."""
-
-    detector: "Detector"
-    features: Tensor
-    midlevel: Tensor | None
-    given_logits: Tensor | None
-    outlier_score: Tensor | None
-
-    @cached_property
-    def logits(self) -> Tensor:
-        if self.given_logits is not None:
-            return self.given_logits
-        return self.detector.head(self.features)
+def named_arguments(function: Any) -> dict[str, inspect.Parameter]:
+    """A method's arguments, less `self`, `*args` and `**kwargs`."""
+    arguments = list(inspect.signature(function).parameters.values())[1:]
+    return {a.name: a for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)}
 
 
-@dataclass
-class Training:
-    """The training images, as the network saw them."""
+class _Configured(ABCMeta):
+    """Records the arguments that a detector was made with, whoever wrote its constructor."""
 
-    features: Tensor
-    given_labels: Tensor | None
-    midlevel: Tensor | None
-
-    @property
-    def labels(self) -> Tensor:
-        need(self.given_labels is not None, "it needs the training labels")
-        assert self.given_labels is not None
-        return self.given_labels
-
-    def chunks(self) -> Iterator[Tensor]:
-        return (chunk.double() for chunk in self.features.split(CHUNK))
-
-    def mean(self) -> Tensor:
-        return torch.stack([chunk.sum(0) for chunk in self.chunks()]).sum(0) / len(self.features)
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        detector = super().__call__(*args, **kwargs)
+        arguments = named_arguments(detector.__class__.__init__)
+        defaults = {name: argument.default for name, argument in arguments.items()}
+        detector.config = deepcopy(defaults | dict(zip(arguments, args, strict=False)) | kwargs)
+        detector.check()
+        return detector.eval()
 
 
-@dataclass(eq=False)
-class Detector:
-    """Scores are float64, one an image, and larger for more OOD. Tensor attributes are the fitted state."""
+@dataclass_transform(eq_default=False)
+class Detector(nn.Module, metaclass=_Configured):
+    """A score for each image, larger for more OOD, from the network's outputs for that image alone.
+
+    A subclass has a `name` and a `forward`, and `learn` if there is anything to fit. Its parameters are its fields,
+    each with a type and a default, or the arguments of its own `__init__`; they cannot be changed afterwards. `forward`
+    takes network outputs by name, each (N, ...), and returns (N,). A tensor assigned to an attribute becomes a buffer.
+
+    Attributes:
+        reads: The outputs that `forward` takes. Left out, they are the names of its arguments.
+        sweep: The values that tuning tries for each parameter.
+        replaces: Parameters that, once set, make another one idle, so that tuning leaves that one out.
+        needs_head: Whether it refuses a model with no linear head. The head is `head_weight` and `head_bias`.
+        config: The parameters that it was made with.
+        derived: The values that `learn` chose for parameters that were left to the data.
+        width: The number of features that it was fitted to; None before that.
+        fitted_to: The id of the model, if it was loaded from a file that names one.
+
+    Example:
+        >>> class Distance(Detector):
+        ...     name = "distance"
+        ...     order: float = 2.0
+        ...
+        ...     def learn(self, training):
+        ...         self.centre = training.features.mean(0)
+        ...
+        ...     def forward(self, features):
+        ...         return (features - self.centre).norm(self.order, dim=1)
+        >>> Distance(order=1).fit([[0.0, 0.0], [2.0, 0.0]]).score([[4.0, 4.0]]).tolist()
+        [7.0]
+    """
 
     name: ClassVar[str]
-    sweep: ClassVar[dict[str, Sequence[Any]]] = {}  # what tuning tries
+    reads: ClassVar[tuple[str, ...]] = ()
+    sweep: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    replaces: ClassVar[Mapping[str, str]] = {}
     needs_head: ClassVar[bool] = False
+    _has_own_constructor: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls) and "reads" not in vars(cls):
+            cls.reads = tuple(named_arguments(cls.forward))
+        # Stated in the class, they survive a `@dataclass` on it, which would make the module unhashable.
+        cls.__eq__ = object.__eq__  # type: ignore[method-assign]
+        cls.__hash__ = object.__hash__  # type: ignore[method-assign]
+        if "__init__" in vars(cls):
+            cls._has_own_constructor = True
+        if not cls._has_own_constructor:
+            # An annotation with no value declares a buffer, and one of `name` or `sweep` declares no parameter.
+            annotations = inspect.get_annotations(cls)
+            fields = {key: kind for key, kind in annotations.items() if key in vars(cls) and key not in _DECLARATIONS}
+            cls.__annotations__ = fields
+            dataclass(cls, eq=False, repr=False)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.config: dict[str, Any] = {}
+        self.derived: dict[str, Any] = {}
+        self.width: int | None = None
+        self.fitted_to: str | None = None
+        self._is_fresh = True
 
     def __post_init__(self) -> None:
-        self.derived: dict[str, Any] = {}  # parameters that were left to the data
-        self.width: int | None = None
-        self.check()
+        Detector.__init__(self)
 
-    def check(self) -> None:
-        """Refuse parameters that no data could make right."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("config", ()):
+            raise AttributeError(
+                f"`{name}` is a parameter of {type(self).__name__} and cannot be changed; make a new detector. "
+                f"A value that `learn` chooses belongs in `self.derived['{name}']`."
+            )
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            vars(self).pop(name, None)  # a placeholder from the constructor
+            self.register_buffer(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in self.params.items())
 
     @property
     def params(self) -> dict[str, Any]:
-        return asdict(self) | self.derived
+        """The parameters in use, with those that were left to the data."""
+        return self.config | self.derived
 
-    def fit(
-        self, features: Any, labels: Any = None, weight: Any = None, bias: Any = None, *, midlevel: Any = None
-    ) -> Self:
-        """Fit on unaugmented training features (N, d); `weight` (K, d) and `bias` are the model's head."""
-        features = _matrix(features, "training features")
-        require(len(features) > 0, "There are no training features")
-        require(_is_finite(features), "The training features contain NaN or infinity")
-        device, width = features.device, features.shape[1]
-        for key in self.state():
-            delattr(self, key)
-        self.derived, self.width = {}, None
-        if weight is not None:
-            self.weight = _matrix(weight, "weight").to(device, copy=True)
-            bias = torch.zeros(len(self.weight)) if bias is None else _tensor(bias)
-            self.bias = bias.to(device, torch.float32, copy=True)
-            require(
-                self.weight.shape[1] == width and self.bias.shape == self.weight.shape[:1],
-                f"A head of {tuple(self.weight.shape)} and {tuple(self.bias.shape)} does not fit {width} features",
-            )
-        need(weight is not None or not self.needs_head, "it needs a linear head (weight and bias)")
-        if labels is not None:
-            labels = _tensor(labels).to(device)
-            require(labels.shape == features.shape[:1], f"{len(features)} features need as many labels")
-            require(not labels.is_floating_point() and labels.min() >= 0, "Labels are whole numbers from 0")
-            labels = labels.long()
-            require(weight is None or labels.max() < len(self.weight), "A label is outside the head")
-        if midlevel is not None:
-            midlevel = _matrix(midlevel, "mid-level features").to(device)
+    def check(self) -> None:
+        """Raise `InputError` for parameters that no data could make right."""
+
+    def learn(self, training: Training) -> None:
+        """Set what `forward` needs, or raise `NotApplicable`. It runs with gradients off."""
+
+    def fit(self, features: Any, labels: Any = None, weight: Any = None, bias: Any = None, **outputs: Any) -> Self:
+        """Fit to unaugmented training features (N, d). The arguments are those of `Training`."""
+        return self.fit_on(Training({"features": features, **outputs}, labels, weight, bias))
+
+    def fit_on(self, training: Training) -> Self:
+        """Fit to a `Training`, on its device. Any earlier fit is forgotten."""
+        self._forget()
+        device = training.features.device
+        self.to(device)
+        if self.needs_head or ("logits" in self.reads and training.has_head):
+            self.head_weight = training.weight.clone()
+            self.head_bias = training.bias.clone()
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            self._fit(Training(features, labels, midlevel))
-        self.width, self.device = width, device
-        return self
+            self.learn(training)
+        self.width = training.features.shape[1]
+        return self.eval()
 
-    def score(self, features: Any, *, logits: Any = None, midlevel: Any = None, outlier_score: Any = None) -> Tensor:
-        """Scores (N,) on the features' device. `logits` stand in for the head's; few detectors need the rest."""
+    def _forget(self) -> None:
+        if not self._is_fresh or self.width is not None:
+            self.__dict__ = vars(type(self)(**self.config))
+        self._is_fresh = False
+
+    def apply_head(self, features: Tensor) -> Tensor:
+        """The logits (N, K) of features (N, d)."""
+        return torch.addmm(self.head_bias, features, self.head_weight.T)
+
+    def score(self, features: Any, **outputs: Any) -> Tensor:
+        """Scores (N,) in float64, on the features' device: `forward` with checks, some rows at a time.
+
+        It takes tensors or arrays, and ignores the outputs that it does not read. Logits that are not given come from
+        the head.
+        """
         if self.width is None:
             raise RuntimeError(f"Call fit() on {self.name} before score()")
-        features = _matrix(features, "features")
+        features = as_matrix(features, "features")
         require(features.shape[1] == self.width, f"Fitted on {self.width} features, given {features.shape[1]}")
-        scores = torch.empty(len(features), dtype=torch.float64, device=features.device)
-
-        def part(values: Any, rows: slice) -> Any:
-            return None if values is None else _tensor(values[rows]).to(self.device)
-
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        given = self._select(outputs | {"features": features})
+        device = next(chain(self.buffers(), self.parameters()), features).device
+        scores = features.new_empty(len(features), dtype=torch.float64)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for start in range(0, len(features), CHUNK):
                 rows = slice(start, start + CHUNK)
-                chunk, *others = (part(values, rows) for values in (features, midlevel, logits, outlier_score))
-                require(_is_finite(chunk), "The features contain NaN or infinity")
-                scores[rows] = self._score(Inputs(self, chunk, *others))
-        need(scores.isfinite().all(), "its scores overflow with these parameters")
+                scores[rows] = self._score_chunk({name: values[rows] for name, values in given.items()}, device)
+        need(is_finite(scores), "its scores overflow with these parameters")
         return scores
 
-    def head(self, features: Tensor) -> Tensor:
-        need(hasattr(self, "weight"), "it needs logits or a linear head (weight and bias)")
-        return torch.addmm(self.bias, features, self.weight.T)
+    def _select(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """The features, and those of the given outputs that it reads."""
+        count = len(outputs["features"])
+        given = {name: outputs[name] for name in ("features", *self.reads) if outputs.get(name) is not None}
+        for name in self.reads:
+            if name in given:
+                require(len(given[name]) == count, f"There are {count} images, and {len(given[name])} rows of `{name}`")
+            elif name != "logits" or not hasattr(self, "head_weight"):
+                raise missing_output(name)
+        return given
 
-    def _fit(self, train: Training) -> None:
-        """Set tensor attributes."""
-
-    def _score(self, x: Inputs) -> Tensor:
-        raise NotImplementedError
+    def _score_chunk(self, given: dict[str, Any], device: torch.device) -> Tensor:
+        count = len(given["features"])
+        outputs = {name: as_output(values, name, count).to(device) for name, values in given.items()}
+        if "logits" in self.reads and "logits" not in outputs:
+            outputs["logits"] = self.apply_head(outputs["features"])
+        scores = self(**{name: outputs[name] for name in self.reads})
+        is_one_each = isinstance(scores, Tensor) and scores.shape == (count,)
+        require(is_one_each, f"The forward of {self.name} must return a tensor of shape (N,), one score an image")
+        return scores
 
     def state(self) -> dict[str, Tensor]:
-        return {key: value for key, value in vars(self).items() if isinstance(value, Tensor)}
+        return dict(self.named_buffers())
 
     def restore(self, state: dict[str, Tensor], width: int, derived: dict[str, Any]) -> Self:
-        vars(self).update(state)
+        for key, value in state.items():
+            setattr(self, {"weight": "head_weight", "bias": "head_bias"}.get(key, key), value)
         self.width, self.derived = width, derived
-        return self.to("cpu")
-
-    def to(self, device: torch.device | str) -> Self:
-        vars(self).update({key: value.to(device) for key, value in self.state().items()})
-        self.device = torch.device(device)
         return self
 
 
-@dataclass(eq=False)
 class ImageDetector(Detector):
-    """A detector that runs the network itself. Images are uint8 (N, 3, S, S) on the model's device."""
+    """A detector that runs the network itself. Images are uint8 (N, 3, S, S) on the model's device.
+
+    A subclass has `score_images` in place of `forward`, and `learn_images` in place of `learn`.
+    """
+
+    def learn_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> None:
+        """Set what `score_images` needs, or raise `NotApplicable`. It runs with gradients off."""
 
     def fit_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> Self:
+        """Fit to batches of unaugmented training images; `labels` (N,) covers all batches."""
+        self._forget()
+        with torch.no_grad():
+            self.learn_images(model, batches, labels)
         self.width = 0
-        return self
+        return self.eval()
 
     def score_images(self, model: Any, images: Tensor) -> Tensor:
+        """Scores (N,) in float64."""
         raise NotImplementedError
 
-    def _fit(self, train: Training) -> None:
+    def fit_on(self, training: Training) -> Self:
         raise NotApplicable("it needs the network and the images, not only their features")
-
-
-def _tensor(values: Any) -> Tensor:
-    return values.detach() if isinstance(values, Tensor) else torch.as_tensor(values)
-
-
-def _matrix(values: Any, what: str) -> Tensor:
-    matrix = _tensor(values).float()
-    require(matrix.ndim == 2, f"The {what} must be a matrix, not of shape {tuple(matrix.shape)}")
-    return matrix
-
-
-def _is_finite(values: Tensor) -> bool:
-    return bool(values.sum().isfinite())  # one pass, and no mask of the same size

@@ -1,20 +1,20 @@
 """ltood's own detector: HPM and Energy, plus an alarm from the middle of the network."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import CHUNK, Detector, Inputs, Training, need
-from ltood.detectors.linalg import energy, squared_distances, unit
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
+from ltood.detectors.linalg import CHUNK, energy, squared_distances, unit
 from ltood.detectors.mahalanobis import HPM, nearest
+from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 MIDLEVEL_RIDGE = 0.01
-_NO_MIDLEVEL = "it needs mid-level features; set midlevel_weight to 0 to do without them"
 
 
-@dataclass(eq=False)
+@register_detector
 class Fusion(Detector):
     """`z(z(log hpm) + energy_weight z(energy)) + midlevel_weight max(z(log mid-level hpm) - margin, 0)`.
 
@@ -24,40 +24,40 @@ class Fusion(Detector):
     """
 
     name = "fusion"
-    needs_head = True
     sweep = {"energy_weight": (0.0, 0.3, 0.6), "midlevel_weight": (0.5, 1.0, 2.0)}
     energy_weight: float = 0.3
     midlevel_weight: float = 1.0
     margin: float = 1.0
 
+    @property
+    def reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("features", "logits", "midlevel") if self.midlevel_weight else ("features", "logits")
+
     def check(self) -> None:
         require(self.energy_weight >= 0 and self.midlevel_weight >= 0, "the weights cannot be negative")
 
-    def _fit(self, train: Training) -> None:
-        last = HPM().fit(train.features, train.labels)
+    def learn(self, training: Training) -> None:
+        last = HPM().fit_on(training)
         self.whiten, self.centres = last.whiten, last.centres
-        energies = torch.cat([energy(self.head(chunk)) for chunk in train.features.split(CHUNK)])
-        columns = [_log(left_out_distances(last, train.features, train.labels)), energies]
+        energies = torch.cat([energy(chunk) for chunk in training.logits.split(CHUNK)])
+        columns = [_log(left_out_distances(last, training.features, training.labels)), energies]
         if self.midlevel_weight:
-            need(train.midlevel is not None, _NO_MIDLEVEL)
-            assert train.midlevel is not None
-            middle = HPM(relative_ridge=MIDLEVEL_RIDGE).fit(train.midlevel, train.labels)
+            midlevel = training.output("midlevel")
+            middle = HPM(relative_ridge=MIDLEVEL_RIDGE).fit(midlevel, training.labels)
             self.mid_whiten, self.mid_centres = middle.whiten, middle.centres
-            columns.append(_log(left_out_distances(middle, train.midlevel, train.labels)))
+            columns.append(_log(left_out_distances(middle, midlevel, training.labels)))
         # Left out, the image of a one-image class would have no class.
-        terms = torch.stack(columns, 1)[torch.bincount(train.labels)[train.labels] > 1]
+        terms = torch.stack(columns, 1)[torch.bincount(training.labels)[training.labels] > 1]
         self.mean, deviation = terms.mean(0), terms.std(0)
         self.scale = torch.where(deviation > 0, 1 / deviation, 0)
         z = (terms - self.mean) * self.scale
         self.spread = (z[:, 0] + self.energy_weight * z[:, 1]).std()
         need(self.spread > 1e-6, "the training images all score the same")
 
-    def _score(self, x: Inputs) -> Tensor:
-        columns = [_log(nearest(unit(x.features.double()) @ self.whiten, self.centres)), energy(x.logits)]
-        if self.midlevel_weight:
-            need(x.midlevel is not None, _NO_MIDLEVEL)
-            assert x.midlevel is not None
-            columns.append(_log(nearest(unit(x.midlevel.double()) @ self.mid_whiten, self.mid_centres)))
+    def forward(self, features: Tensor, logits: Tensor, midlevel: Tensor | None = None) -> Tensor:
+        columns = [_log(nearest(unit(features.double()) @ self.whiten, self.centres)), energy(logits)]
+        if midlevel is not None:
+            columns.append(_log(nearest(unit(midlevel.double()) @ self.mid_whiten, self.mid_centres)))
         z = (torch.stack(columns, 1) - self.mean) * self.scale
         alarm = (z[:, 2:] - self.margin).relu().sum(1)
         return (z[:, 0] + self.energy_weight * z[:, 1]) / self.spread + self.midlevel_weight * alarm

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ltood.detectors.base import ImageDetector, need
+from ltood.detectors.base import ImageDetector
+from ltood.detectors.errors import need
 from ltood.detectors.logits import max_softmax
+from ltood.detectors.registry import register_detector
 from ltood.errors import require
 
 HOLD_OUT = 10  # every tenth image of a class sets the layers' scales instead of the bounds
@@ -32,7 +33,7 @@ def gram_rows(maps: Tensor, orders: int) -> Tensor:
     return torch.cat(rows)
 
 
-@dataclass(eq=False)
+@register_detector
 class Gram(ImageDetector):
     """Reads the output of every convolution and ReLU module."""
 
@@ -57,8 +58,7 @@ class Gram(ImageDetector):
         need(len(layers) > 1, "it needs a convolutional network")
         return layers, logits
 
-    @torch.no_grad()
-    def fit_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> Self:
+    def learn_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> None:
         held_out = torch.zeros(len(labels), dtype=torch.bool)
         for label in labels.unique():
             held_out[(labels == label).nonzero()[HOLD_OUT - 1 :: HOLD_OUT, 0].cpu()] = True
@@ -79,8 +79,6 @@ class Gram(ImageDetector):
         device = self.low.device
         deviations = torch.cat([self._deviations(r.to(device), z.to(device)) for r, z in held]).mean(0)
         self.layer_weights = torch.where(deviations > 0, 1 / deviations, 0)
-        self.width = 0
-        return self
 
     def _deviations(self, rows: Tensor, logits: Tensor) -> Tensor:
         """(N, layers), against the likeliest class that has training images."""

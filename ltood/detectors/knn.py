@@ -1,16 +1,17 @@
 """Deep nearest neighbours (Sun et al., 2022)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import Detector, Inputs, Training, need
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
 from ltood.detectors.linalg import unit
+from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 
-@dataclass(eq=False)
+@register_detector
 class KNN(Detector):
     """The distance on the sphere to the k-th nearest training image.
 
@@ -25,19 +26,25 @@ class KNN(Detector):
     def check(self) -> None:
         require(self.k is None or self.k >= 1, "k must be at least 1")
 
-    def _fit(self, train: Training) -> None:
-        smallest = 1 if train.given_labels is None else int(train.labels.unique(return_counts=True)[1].min())
+    def learn(self, training: Training) -> None:
+        smallest = 1 if not training.has_labels else int(training.labels.unique(return_counts=True)[1].min())
         self.derived["k"] = k = self.k or min(3, smallest)
-        need(k <= len(train.features), f"k is {k}, and there are {len(train.features)} training images")
-        self.bank = unit(train.features)
+        need(k <= len(training.features), f"k is {k}, and there are {len(training.features)} training images")
+        self.bank = unit(training.features)
         self.offsets = -0.5 * torch.linalg.vector_norm(self.bank, dim=1).square()  # 0 for a zero vector
 
-    def _score(self, x: Inputs) -> Tensor:
-        z, found = unit(x.features), []
+    def forward(self, features: Tensor) -> Tensor:
+        z = unit(features)
+        # From the vectors, since 2 - 2 cos loses the small distances.
+        return torch.linalg.vector_norm(z - self.bank[self._neighbours(z)], dim=1).double()
+
+    def _neighbours(self, z: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return torch.addmm(self.offsets, z, self.bank.T).topk(self.derived["k"]).indices[:, -1]
+        found = []
         rows = min(max((1 << 22) // len(self.bank), 256), len(z))
         buffer = z.new_empty(rows, len(self.bank))
         for part in z.split(rows):
             closeness = torch.addmm(self.offsets, part, self.bank.T, out=buffer[: len(part)])
             found.append(closeness.topk(self.derived["k"]).indices[:, -1])
-        # From the vectors, since 2 - 2 cos loses the small distances.
-        return torch.linalg.vector_norm(z - self.bank[torch.cat(found)], dim=1)
+        return torch.cat(found)

@@ -1,12 +1,13 @@
 """Linear algebra that several detectors and the geometry diagnostics share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import CHUNK
-
+CHUNK = 2048  # rows at a time, so that memory does not grow with the number of images
+MAX_KEPT_BYTES = 1 << 28  # of the per-class eigenvectors that one `ClassStatistics` keeps for the next detector
 BLOCK = 128  # columns at a time in a scatter matrix
 
 
@@ -46,9 +47,8 @@ def principal(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return (values * (values > noise)).flip(0), vectors.flip(1)
 
 
-def whitening(covariance: Tensor, ridge: float = 0) -> Tensor:
-    """`A` with `|x A|^2 = x^T (covariance + ridge I)^+ x`."""
-    values, vectors = principal(covariance)
+def whitening(values: Tensor, vectors: Tensor, ridge: float = 0) -> Tensor:
+    """`A` with `|x A|^2 = x^T (S + ridge I)^+ x`, from the eigenvalues and eigenvectors of `S`."""
     kept = values + ridge > 0
     return vectors[:, kept] * (values[kept] + ridge).rsqrt()
 
@@ -68,6 +68,8 @@ class ClassStatistics:
             sums.index_add_(0, index, self.mapped(chunk))
         self.means = sums / self.counts[:, None]
         self.freedom = max(len(features) - len(self.classes), 1)
+        self._class_spectra: list[tuple[Tensor, Tensor]] | None = None
+        self._class_eigenvalues: list[Tensor] | None = None
 
     def mapped(self, features: Tensor) -> Tensor:
         return unit(features.double()) if self.on_sphere else features.double()
@@ -80,12 +82,58 @@ class ClassStatistics:
         members = self.index.argsort(stable=True).split(self.counts.tolist())
         return (self.mapped(self.features[rows]) - mean for rows, mean in zip(members, self.means, strict=True))
 
+    @cached_property
+    def within_scatter(self) -> Tensor:
+        """(d, d): the sum of the residuals' outer products."""
+        return scatter(self.residuals())
+
+    @cached_property
+    def pooled_spectrum(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues of the pooled covariance (divisor N - K), largest first, and their vectors as columns."""
+        return principal(self.within_scatter / self.freedom)
+
+    @cached_property
+    def mean_variance(self) -> float:
+        """The pooled covariance's mean eigenvalue: the scale that a ridge is measured against."""
+        return sum(float(r.square().sum()) for r in self.residuals()) / self.freedom / self.features.shape[1]
+
+    @cached_property
+    def overall_mean(self) -> Tensor:
+        return self.counts.double() @ self.means / len(self.features)
+
+    @cached_property
+    def total_covariance(self) -> Tensor:
+        """(d, d): of all rows about `overall_mean`, with divisor N."""
+        between = (self.means - self.overall_mean) * self.counts.double().sqrt()[:, None]
+        return (self.within_scatter + between.T @ between) / len(self.features)
+
+    def class_spectra(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each class, the non-zero eigenvalues of its covariance and their vectors as rows."""
+        if self._class_spectra is not None:
+            yield from self._class_spectra
+            return
+        width = self.means.shape[1]
+        is_small = 8 * width * int(self.counts.clamp(max=width).sum()) <= MAX_KEPT_BYTES
+        spectra = []
+        eigenvalues = []
+        for residuals in self.residuals_by_class():
+            values, vectors = low_rank(residuals)
+            eigenvalues.append(values)
+            if is_small:
+                spectra.append((values, vectors))
+            yield values, vectors
+        self._class_eigenvalues = eigenvalues
+        self._class_spectra = spectra or None
+
+    def class_eigenvalues(self) -> list[Tensor]:
+        """Those of `class_spectra`, which are kept even where the vectors are too large to keep."""
+        return self._class_eigenvalues or [values for values, _ in self.class_spectra()]
+
     def pooled_covariance(self) -> Tensor:
-        return scatter(self.residuals()) / self.freedom
+        return self.within_scatter / self.freedom
 
     def mean_eigenvalue(self) -> float:
-        """Of the pooled covariance: the scale that a ridge is measured against."""
-        return sum(float(r.square().sum()) for r in self.residuals()) / self.freedom / self.features.shape[1]
+        return self.mean_variance
 
 
 def low_rank(residuals: Tensor) -> tuple[Tensor, Tensor]:

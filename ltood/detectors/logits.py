@@ -1,12 +1,11 @@
 """Scores of the logits alone. They are the plain logits, with no prior added."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import Detector, Inputs, need
+from ltood.detectors.base import Detector
 from ltood.detectors.linalg import energy
+from ltood.detectors.registry import register_detector
 from ltood.errors import require
 
 
@@ -15,25 +14,25 @@ def max_softmax(logits: Tensor) -> Tensor:
     return 1 / (logits - logits.amax(1, keepdim=True)).exp_().sum(1, dtype=torch.float64)
 
 
-@dataclass(eq=False)
+@register_detector
 class MSP(Detector):
     """Maximum softmax probability (Hendrycks and Gimpel, 2017)."""
 
     name = "msp"
 
-    def _score(self, x: Inputs) -> Tensor:
-        return -max_softmax(x.logits)
+    def forward(self, logits: Tensor) -> Tensor:
+        return -max_softmax(logits)
 
 
-@dataclass(eq=False)
+@register_detector
 class MaxLogit(Detector):
     name = "max_logit"
 
-    def _score(self, x: Inputs) -> Tensor:
-        return -x.logits.amax(1)
+    def forward(self, logits: Tensor) -> Tensor:
+        return -logits.amax(1).double()
 
 
-@dataclass(eq=False)
+@register_detector
 class Energy(Detector):
     """`-T logsumexp(logits / T)` (Liu et al., 2020)."""
 
@@ -43,11 +42,11 @@ class Energy(Detector):
     def check(self) -> None:
         require(self.temperature > 0, "temperature must be positive")
 
-    def _score(self, x: Inputs) -> Tensor:
-        return self.temperature * energy(x.logits / self.temperature)
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.temperature * energy(logits / self.temperature)
 
 
-@dataclass(eq=False)
+@register_detector
 class GEN(Detector):
     """Generalised entropy of the `top_m` largest probabilities (Liu et al., 2023)."""
 
@@ -59,36 +58,34 @@ class GEN(Detector):
     def check(self) -> None:
         require(self.gamma > 0 and self.top_m >= 1, "gamma and top_m must be positive")
 
-    def _score(self, x: Inputs) -> Tensor:
-        p = x.logits.double().softmax(1)
+    def forward(self, logits: Tensor) -> Tensor:
+        p = logits.double().softmax(1)
         top = p.argmax(1, keepdim=True)
         # 1 - p rounds to 0 for a confident top class; the sum of the others does not.
         rest = (1 - p).scatter_(1, top, p.scatter(1, top, 0).sum(1, keepdim=True))
         terms = rest.mul_(p).log_().mul_(self.gamma).exp_()
         if self.top_m < p.shape[1]:
-            terms = terms.gather(1, x.logits.topk(self.top_m, sorted=False).indices)
+            terms = terms.gather(1, logits.topk(self.top_m, sorted=False).indices)
         return terms.sum(1)
 
 
-@dataclass(eq=False)
+@register_detector
 class GradNorm(Detector):
     """The L1 norm of the head's gradient of KL(uniform, p), in closed form (Huang et al., 2021)."""
 
     name = "gradnorm"
     needs_head = True
 
-    def _score(self, x: Inputs) -> Tensor:
-        p = x.logits.double().softmax(1)
-        return -(p - 1 / p.shape[1]).abs().sum(1) * torch.linalg.vector_norm(x.features, 1, dim=1)
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        p = logits.double().softmax(1)
+        return -(p - 1 / p.shape[1]).abs().sum(1) * torch.linalg.vector_norm(features, 1, dim=1)
 
 
-@dataclass(eq=False)
+@register_detector
 class Native(Detector):
     """The score that a method's own head gives: EAT's abstention, COCL's outlier class, PATT's calibration."""
 
     name = "native"
 
-    def _score(self, x: Inputs) -> Tensor:
-        need(x.outlier_score is not None, "the model's head has no outlier score of its own")
-        assert x.outlier_score is not None
-        return x.outlier_score
+    def forward(self, outlier_score: Tensor) -> Tensor:
+        return outlier_score.double()

@@ -1,13 +1,15 @@
 """The Mahalanobis family: the least squared distance to a class mean, in a covariance's metric."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import Detector, Inputs, Training, need
-from ltood.detectors.linalg import ClassStatistics, low_rank, scatter, squared_distances, unit, whitening
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
+from ltood.detectors.linalg import ClassStatistics, squared_distances, unit, whitening
+from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 
@@ -15,12 +17,12 @@ def nearest(whitened: Tensor, centres: Tensor) -> Tensor:
     return squared_distances(whitened, centres).amin(1).clamp(min=0)
 
 
-@dataclass(eq=False)
 class Ridged(Detector):
     """`ridge` is absolute. Left out, it is `relative_ridge` times the pooled covariance's mean eigenvalue."""
 
     on_sphere: ClassVar[bool]
     sweep = {"relative_ridge": (0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0)}
+    replaces = {"ridge": "relative_ridge"}
     ridge: float | None = None
     relative_ridge: float = 1.0
 
@@ -31,67 +33,90 @@ class Ridged(Detector):
         if self.ridge is not None:
             self.derived["relative_ridge"] = None
             return self.ridge
-        self.derived["ridge"] = self.relative_ridge * statistics.mean_eigenvalue()
+        self.derived["ridge"] = self.relative_ridge * statistics.mean_variance
         need(self.derived["ridge"] > 0, "no class has two different images, so there is no covariance")
         return self.derived["ridge"]
 
-    def _mapped(self, x: Inputs) -> Tensor:
-        return unit(x.features.double()) if self.on_sphere else x.features.double()
+    def _mapped(self, features: Tensor) -> Tensor:
+        return unit(features.double()) if self.on_sphere else features.double()
 
 
-@dataclass(eq=False)
+@register_detector
 class RawPooled(Ridged):
     """One covariance for all classes, of the features as they are."""
 
-    name, on_sphere = "rp_md", False
+    name = "rp_md"
+    on_sphere = False
 
-    def _fit(self, train: Training) -> None:
-        statistics = ClassStatistics(train.features, train.labels, self.on_sphere)
-        self.whiten = whitening(statistics.pooled_covariance(), self.resolve_ridge(statistics))
+    def learn(self, training: Training) -> None:
+        statistics = training.statistics(self.on_sphere)
+        self.whiten = whitening(*statistics.pooled_spectrum, self.resolve_ridge(statistics))
         need(self.whiten.shape[1], "no class has two different images, so there is no covariance")
         self.centres = statistics.means @ self.whiten
 
-    def _score(self, x: Inputs) -> Tensor:
-        return nearest(self._mapped(x) @ self.whiten, self.centres)
+    def forward(self, features: Tensor) -> Tensor:
+        return nearest(self._mapped(features) @ self.whiten, self.centres)
 
 
-@dataclass(eq=False)
+@register_detector
 class HPM(RawPooled):
     """Hyperspherical Pooled Mahalanobis (Peng, Chen and Gu): one covariance, of the features' directions."""
 
-    name, on_sphere = "hpm", True
+    name = "hpm"
+    on_sphere = True
 
 
-@dataclass(eq=False)
+@register_detector
+class HPMRatio(HPM):
+    """`hpm`'s least class distance over the median of the distances to the other classes.
+
+    It asks how much nearer the nearest class is than a typical one, which suits a frozen pretrained backbone. Of an
+    even number of other classes the median is the farther of the middle two, so with two or three classes the
+    divisor is the distance to the farthest.
+    """
+
+    name = "hpm_ratio"
+
+    def learn(self, training: Training) -> None:
+        super().learn(training)
+        need(len(self.centres) > 1, "it needs training images of two classes")
+
+    def forward(self, features: Tensor) -> Tensor:
+        distances = squared_distances(self._mapped(features) @ self.whiten, self.centres)
+        nearer_half = distances.topk((len(self.centres) + 1) // 2 + 1, largest=False).values
+        return nearer_half[:, 0].clamp(min=0) / nearer_half[:, -1].clamp(min=1e-12)
+
+
+@register_detector
 class PerClass(Ridged):
     """A covariance for each class, kept as its non-zero directions: at most N x d numbers, not K x d x d.
 
     A class with one image has only the ridge.
     """
 
-    name, on_sphere = "mahalanobis", False
+    name = "mahalanobis"
+    on_sphere = False
 
     def check(self) -> None:
         super().check()
         require(self.ridge != 0, "the ridge must be positive: a small class's covariance is singular")
 
-    def _fit(self, train: Training) -> None:
-        statistics = ClassStatistics(train.features, train.labels, self.on_sphere)
+    def learn(self, training: Training) -> None:
+        statistics = training.statistics(self.on_sphere)
         ridge, self.means = self.resolve_ridge(statistics), statistics.means
         ranks = (statistics.counts - 1).clamp(max=self.means.shape[1])
         self.owner = torch.repeat_interleave(ranks)
         self.basis = self.means.new_zeros(len(self.owner), self.means.shape[1])
         self.offsets = self.means.new_zeros(len(self.owner))
         sizes = ranks.tolist()
-        parts = self.basis.split(sizes), self.offsets.split(sizes), self.means, statistics.residuals_by_class()
-        for basis, offsets, mean, residuals in zip(*parts, strict=True):
+        parts = self.basis.split(sizes), self.offsets.split(sizes), self.means, statistics.class_spectra()
+        for basis, offsets, mean, (values, vectors) in zip(*parts, strict=True):
             # (S + rI)^-1 = (I - V diag(s / (s + r)) V^T) / r
-            values, vectors = low_rank(residuals)
             basis[: len(values)] = vectors * (values / (values + ridge)).sqrt()[:, None]
             offsets.copy_(basis @ mean)
 
-    def _score(self, x: Inputs) -> Tensor:
-        v = self._mapped(x)
+    def forward(self, features: Tensor) -> Tensor:
+        v = self._mapped(features)
         distances = squared_distances(self.means, v)
         for basis, offsets, owner in zip(*(t.split(2048) for t in (self.basis, self.offsets, self.owner)), strict=True):
             explained = torch.addmm(offsets[:, None], basis, v.T, beta=-1).square_()
@@ -99,43 +124,39 @@ class PerClass(Ridged):
         return distances.amin(0).clamp(min=0) / self.params["ridge"]
 
 
-@dataclass(eq=False)
+@register_detector
 class SpherePerClass(PerClass):
-    name, on_sphere = "hc_md", True
+    name = "hc_md"
+    on_sphere = True
 
 
-@dataclass(eq=False)
+@register_detector
 class MDS(Detector):
     """What OpenOOD calls Mahalanobis: pooled, with a pseudo-inverse and no ridge (Lee et al., 2018)."""
 
     name = "mds"
 
-    def _fit(self, train: Training) -> None:
-        statistics = ClassStatistics(train.features, train.labels, on_sphere=False)
-        within = scatter(statistics.residuals()) / len(train.features)
-        self.whiten = whitening(within)
+    def learn(self, training: Training) -> None:
+        statistics = training.statistics()
+        values, vectors = statistics.pooled_spectrum
+        self.whiten = whitening(values * statistics.freedom / len(training.features), vectors)
         need(self.whiten.shape[1], "no class has two different images, so there is no covariance")
         self.centres = statistics.means @ self.whiten
-        self._fit_background(statistics, within)
 
-    def _fit_background(self, statistics: ClassStatistics, within: Tensor) -> None:
-        pass
-
-    def _score(self, x: Inputs) -> Tensor:
-        return nearest(x.features.double() @ self.whiten, self.centres)
+    def forward(self, features: Tensor) -> Tensor:
+        return nearest(features.double() @ self.whiten, self.centres)
 
 
-@dataclass(eq=False)
+@register_detector
 class RMDS(MDS):
     """`mds` less the distance under one Gaussian for all training features (Ren et al., 2021)."""
 
     name = "rmds"
 
-    def _fit_background(self, statistics: ClassStatistics, within: Tensor) -> None:
-        shares = statistics.counts.double() / statistics.counts.sum()
-        self.mean = shares @ statistics.means
-        between = (statistics.means - self.mean) * shares.sqrt()[:, None]
-        self.background = whitening(within + between.T @ between)
+    def learn(self, training: Training) -> None:
+        super().learn(training)
+        self.mean = training.mean
+        self.background = whitening(*training.spectrum)
 
-    def _score(self, x: Inputs) -> Tensor:
-        return super()._score(x) - ((x.features - self.mean) @ self.background).square().sum(1)
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features) - ((features - self.mean) @ self.background).square().sum(1)

@@ -1,13 +1,14 @@
 """OpenMax (Bendale and Boult, 2016), with libmr's Weibull fit."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import CHUNK, Detector, Inputs, Training, need
-from ltood.detectors.linalg import squared_distances
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
+from ltood.detectors.linalg import CHUNK, squared_distances
+from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 
@@ -24,7 +25,7 @@ def fit_weibull(values: np.ndarray) -> tuple[float, float]:
     return values.max() * np.exp(shape * logs).mean() ** (1 / shape), shape
 
 
-@dataclass(eq=False)
+@register_detector
 class OpenMax(Detector):
     """The probability of an extra class, fed by the top `alpha` logits as far as they are atypical."""
 
@@ -37,12 +38,12 @@ class OpenMax(Detector):
     def check(self) -> None:
         require(self.tail_size >= 2 and self.alpha >= 1, "tail_size is at least 2, and alpha at least 1")
 
-    def _fit(self, train: Training) -> None:
-        predicted = torch.cat([self.head(chunk).argmax(1) for chunk in train.features.split(CHUNK)])
-        correct = torch.where(predicted == train.labels, predicted, -1)
+    def learn(self, training: Training) -> None:
+        predicted = torch.cat([self.apply_head(chunk).argmax(1) for chunk in training.features.split(CHUNK)])
+        correct = torch.where(predicted == training.labels, predicted, -1)
         means, fits = [], []
-        for label in range(len(self.weight)):
-            logits = self.head(train.features[correct == label]).double()
+        for label in range(len(self.head_weight)):
+            logits = self.apply_head(training.features[correct == label]).double()
             tail = (logits - logits.mean(0)).norm(dim=1).sort().values[-self.tail_size :].cpu().numpy()
             need(
                 len(logits) >= 3 and tail[-1] - tail[0] > 1e-6,
@@ -54,8 +55,8 @@ class OpenMax(Detector):
         self.means = torch.stack(means)
         self.weibull = self.means.new_tensor(fits)
 
-    def _score(self, x: Inputs) -> Tensor:
-        logits = x.logits.double()
+    def forward(self, logits: Tensor) -> Tensor:
+        logits = logits.double()
         top, classes = logits.topk(min(self.alpha, logits.shape[1]))
         distance = squared_distances(logits, self.means).gather(1, classes).clamp(min=0).sqrt()
         shift, scale, shape = self.weibull[classes].unbind(2)

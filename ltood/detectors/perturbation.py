@@ -1,15 +1,16 @@
 """Scores after a small step of the input along a gradient."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ltood.detectors.base import ImageDetector, need
+from ltood.detectors.base import ImageDetector
+from ltood.detectors.errors import need
 from ltood.detectors.logits import max_softmax
+from ltood.detectors.registry import register_detector
 from ltood.errors import require
 
 
@@ -24,7 +25,7 @@ def ascend(objective: Callable[[Tensor], Tensor], images: Tensor, eps: float) ->
     return x.detach() + eps * gradient.sign()
 
 
-@dataclass(eq=False)
+@register_detector
 class ODIN(ImageDetector):
     """`msp` at a high temperature, after a step towards the predicted class (Liang et al., 2018)."""
 
@@ -45,7 +46,7 @@ class ODIN(ImageDetector):
         return -max_softmax(model(ascend(confidence, images, self.eps)).logits.double() / self.temperature)
 
 
-@dataclass(eq=False)
+@register_detector
 class GODIN(ImageDetector):
     """The top cosine of a Generalized ODIN head, after a step that raises it (Hsu et al., 2020)."""
 
@@ -56,9 +57,8 @@ class GODIN(ImageDetector):
     def check(self) -> None:
         require(self.eps >= 0, "eps cannot be negative")
 
-    def fit_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> Self:
+    def learn_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> None:
         need(hasattr(model.head, "cosines"), "it needs a model that was trained with the godin method")
-        return super().fit_images(model, batches, labels)
 
     @torch.no_grad()
     def score_images(self, model: Any, images: Tensor) -> Tensor:

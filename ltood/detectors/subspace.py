@@ -1,14 +1,16 @@
 """Scores from how much of a feature lies in the training features' principal subspace."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ltood.detectors.base import CHUNK, Detector, Inputs, Training, need
-from ltood.detectors.linalg import energy, length, principal, scatter, unit
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
+from ltood.detectors.linalg import CHUNK, energy, length, principal, scatter, unit
+from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 
@@ -26,7 +28,7 @@ def _need_rank(dim: int, values: Tensor, spare: int) -> None:
     need(1 <= dim <= rank - spare, f"dim is {dim}, and the training features span only {rank} dimensions")
 
 
-@dataclass(eq=False)
+@register_detector
 class ENCORE(Detector):
     """Energy of cosine logits, scaled by `exp(lam * the feature's share in the principal subspace)`.
 
@@ -36,6 +38,7 @@ class ENCORE(Detector):
     name = "encore"
     needs_head = True
     sweep = {"lam": (1.0, 2.0, 3.0, 4.0, 6.0), "variance_ratio": (0.8, 0.9, 0.95, 0.99)}
+    replaces = {"dim": "variance_ratio"}
     lam: float = 3.0
     dim: int | None = None
     variance_ratio: float = 0.9
@@ -44,22 +47,21 @@ class ENCORE(Detector):
         _require_dim(self.dim)
         require(0 < self.variance_ratio < 1, "variance_ratio must be between 0 and 1")
 
-    def _fit(self, train: Training) -> None:
-        mean = train.mean()
-        values, vectors = principal(scatter(chunk - mean for chunk in train.chunks()))
+    def learn(self, training: Training) -> None:
+        values, vectors = training.spectrum
         dim = self.dim or count_for_variance(values, self.variance_ratio)
         if dim != len(values):  # the whole space is well defined whatever the rank
             _need_rank(dim, values, spare=0)
         self.derived = {"dim": dim} if self.dim is None else {"variance_ratio": None}
-        self.directions, self.prototypes = vectors[:, :dim], unit(self.weight.double())
+        self.directions, self.prototypes = vectors[:, :dim], unit(self.head_weight.double())
 
-    def _score(self, x: Inputs) -> Tensor:
-        z = unit(x.features.double())
+    def forward(self, features: Tensor) -> Tensor:
+        z = unit(features.double())
         kappa = (self.lam * (z @ self.directions).norm(dim=1, keepdim=True)).exp()
         return energy(kappa * (z @ self.prototypes.T))
 
 
-@dataclass(eq=False)
+@register_detector
 class ViM(Detector):
     """Energy plus the scaled residual outside the top `dim` directions, by default half (Wang et al., 2022)."""
 
@@ -71,25 +73,25 @@ class ViM(Detector):
     def check(self) -> None:
         _require_dim(self.dim)
 
-    def _fit(self, train: Training) -> None:
-        origin = -torch.linalg.pinv(self.weight.double(), rtol=1e-6) @ self.bias.double()
-        values, vectors = principal(scatter(chunk.sub_(origin) for chunk in train.chunks()))
+    def learn(self, training: Training) -> None:
+        origin = -torch.linalg.pinv(self.head_weight.double(), rtol=1e-6) @ self.head_bias.double()
+        values, vectors = principal(scatter(chunk.sub_(origin) for chunk in training.chunks()))
         self.derived["dim"] = dim = self.dim or int((values > 0).sum()) // 2
         _need_rank(dim, values, spare=1)
         self.origin, self.outside = origin.float(), vectors[:, dim:].float()
-        chunks = train.features.split(CHUNK)
-        top = torch.cat([self.head(chunk).amax(1) for chunk in chunks]).mean()
+        chunks = training.features.split(CHUNK)
+        top = torch.cat([self.apply_head(chunk).amax(1) for chunk in chunks]).mean()
         need(top > 0, "the mean top logit is not positive, which would reverse its residual term")
         self.alpha = top / torch.cat([self._residual(chunk) for chunk in chunks]).mean()
 
     def _residual(self, h: Tensor) -> Tensor:
         return torch.linalg.vector_norm((h - self.origin) @ self.outside, dim=1)
 
-    def _score(self, x: Inputs) -> Tensor:
-        return self.alpha * self._residual(x.features) + energy(x.logits)
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        return self.alpha * self._residual(features) + energy(logits)
 
 
-@dataclass(eq=False)
+@register_detector
 class NECO(Detector):
     """A standardised feature's share in the top `dim` directions: 100, or half if less (Ammar et al., 2024)."""
 
@@ -98,12 +100,16 @@ class NECO(Detector):
     dim: int | None = None
     use_max_logit: bool = False
 
+    @property
+    def reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("features", "logits") if self.use_max_logit else ("features",)
+
     def check(self) -> None:
         _require_dim(self.dim)
 
-    def _fit(self, train: Training) -> None:
-        self.mean = train.mean()
-        covariance = scatter(chunk - self.mean for chunk in train.chunks()) / len(train.features)
+    def learn(self, training: Training) -> None:
+        self.mean = training.mean
+        covariance = training.covariance
         deviation = covariance.diagonal().sqrt()
         self.deviation = torch.where(deviation > 1e-12 * self.mean.abs(), deviation, 1)
         values, vectors = principal(covariance / torch.outer(self.deviation, self.deviation))
@@ -112,13 +118,13 @@ class NECO(Detector):
         need(dim < len(values), f"with dim {dim}, the whole space, every image has the same share")
         self.directions = vectors[:, :dim]
 
-    def _score(self, x: Inputs) -> Tensor:
-        g = (x.features - self.mean) / self.deviation
+    def forward(self, features: Tensor, logits: Tensor | None = None) -> Tensor:
+        g = (features - self.mean) / self.deviation
         share = (g @ self.directions).norm(dim=1) / length(g)
-        return -share * x.logits.amax(1) if self.use_max_logit else -share
+        return -share if logits is None else -share * logits.amax(1)
 
 
-@dataclass(eq=False)
+@register_detector
 class CoP(Detector):
     """The PCA reconstruction error of the feature's direction (Fang et al., 2024)."""
 
@@ -132,20 +138,20 @@ class CoP(Detector):
     def _mapped(self, h: Tensor) -> Tensor:
         return unit(h.double())
 
-    def _fit(self, train: Training) -> None:
-        self.mean = torch.stack([self._mapped(chunk).sum(0) for chunk in train.chunks()]).sum(0)
-        self.mean /= len(train.features)
-        values, vectors = principal(scatter(self._mapped(chunk) - self.mean for chunk in train.chunks()))
+    def learn(self, training: Training) -> None:
+        self.mean = torch.stack([self._mapped(chunk).sum(0) for chunk in training.chunks()]).sum(0)
+        self.mean /= len(training.features)
+        values, vectors = principal(scatter(self._mapped(chunk) - self.mean for chunk in training.chunks()))
         need(values[0] > 0, "the training features all have one direction")
         self.directions = vectors[:, : count_for_variance(values, self.variance_ratio)]
         need(self.directions.shape[1] < len(values), "that variance_ratio leaves no direction outside")
 
-    def _score(self, x: Inputs) -> Tensor:
-        f = self._mapped(x.features) - self.mean
+    def forward(self, features: Tensor) -> Tensor:
+        f = self._mapped(features) - self.mean
         return (f.square().sum(1) - (f @ self.directions).square().sum(1)).clamp(min=0).sqrt()
 
 
-@dataclass(eq=False)
+@register_detector
 class CoRP(CoP):
     """`cop` on random Fourier features of the direction."""
 
@@ -164,9 +170,9 @@ class CoRP(CoP):
     def _mapped(self, h: Tensor) -> Tensor:
         return torch.addmm(self.phases, unit(h.double()), self.waves.T).cos_() * math.sqrt(2 / self.n_features)
 
-    def _fit(self, train: Training) -> None:
-        rng, device = np.random.RandomState(self.seed), train.features.device
-        waves = math.sqrt(2 * self.gamma) * rng.normal(size=(self.n_features, train.features.shape[1]))
+    def learn(self, training: Training) -> None:
+        rng, device = np.random.RandomState(self.seed), training.features.device
+        waves = math.sqrt(2 * self.gamma) * rng.normal(size=(self.n_features, training.features.shape[1]))
         self.waves = torch.as_tensor(waves, device=device)
         self.phases = torch.as_tensor(2 * math.pi * rng.rand(self.n_features), device=device)
-        super()._fit(train)
+        super().learn(training)

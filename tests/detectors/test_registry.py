@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ltood
-from ltood.detectors import ImageDetector, parse_detectors
+from ltood.detectors import ImageDetector, load_detector, parse_detectors, save_detector
 from tests.support import REFERENCE
 
 EXPECTED = json.loads((REFERENCE / "detectors" / "expected.json").read_text())
@@ -25,7 +25,7 @@ def score(detector, features=BANK["query_features"]):
 
 
 def test_the_registry_has_every_detector_that_the_papers_name():
-    assert set(ltood.list_detectors()) == {*EXPECTED, "odin", "gram", "nci", "fusion"}
+    assert set(ltood.list_detectors()) == {*EXPECTED, "odin", "gram", "nci", "fusion", "hpm_ratio"}
     assert len(EXPECTED) == 26
 
 
@@ -50,8 +50,8 @@ def test_contract(name, tmp_path):
     assert scores.shape == (64,) and scores.dtype == torch.float64
     assert torch.equal(features, BANK["train_features"]) and torch.equal(queries, BANK["query_features"])
 
-    ltood.save_detector(detector, tmp_path / "d.safetensors")
-    loaded = ltood.load_detector(tmp_path / "d.safetensors")
+    save_detector(detector, tmp_path / "d.safetensors")
+    loaded = load_detector(tmp_path / "d.safetensors")
     assert loaded.params == detector.params
     close = {"rtol": 1e-4, "atol": 1e-5}
     torch.testing.assert_close(score(loaded), scores, **close)

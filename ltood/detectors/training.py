@@ -1,0 +1,156 @@
+"""The training images as the network saw them, and what detectors have already worked out about them."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ltood.detectors.errors import NotApplicable, missing_output
+from ltood.detectors.linalg import CHUNK, ClassStatistics, principal, scatter
+from ltood.errors import require
+
+
+class Training:
+    """What a detector is fitted to. Detectors that are fitted to one `Training` share its statistics.
+
+    Nothing that it holds or returns may be changed in place.
+
+    Args:
+        outputs: The network's outputs by name, for N unaugmented images. `features` (N, d) is required, and the
+            others are moved to its device.
+        labels: (N,) whole numbers from 0.
+        weight: (K, d), the weights of the model's head, if that is linear.
+        bias: (K,), zero if left out.
+
+    Example:
+        >>> training = Training({"features": [[1.0, 0.0], [3.0, 0.0], [0.0, 4.0]]}, labels=[0, 0, 1])
+        >>> training.statistics().means.tolist()
+        [[2.0, 0.0], [0.0, 4.0]]
+    """
+
+    def __init__(self, outputs: Mapping[str, Any], labels: Any = None, weight: Any = None, bias: Any = None) -> None:
+        require(outputs.get("features") is not None, "The training outputs must include `features`")
+        self.features = as_matrix(outputs["features"], "training features")
+        require(len(self.features) > 0, "There are no training features")
+        require(is_finite(self.features), "The training features contain NaN or infinity")
+        self._outputs = {name: values for name, values in outputs.items() if values is not None}
+        self._statistics: dict[tuple[str, bool], ClassStatistics] = {}
+        self._head = None if weight is None else self._checked_head(weight, bias)
+        self._labels = None if labels is None else self._checked_labels(labels)
+
+    def _checked_head(self, weight: Any, bias: Any) -> tuple[Tensor, Tensor]:
+        weight = as_matrix(weight, "weight").to(self.features.device)
+        bias = weight.new_zeros(len(weight)) if bias is None else as_tensor(bias).to(weight)
+        width = self.features.shape[1]
+        require(
+            weight.shape[1] == width and bias.shape == weight.shape[:1],
+            f"A head of {tuple(weight.shape)} and {tuple(bias.shape)} does not fit {width} features",
+        )
+        return weight, bias
+
+    def _checked_labels(self, labels: Any) -> Tensor:
+        labels = as_tensor(labels).to(self.features.device)
+        require(labels.shape == self.features.shape[:1], f"{len(self.features)} features need as many labels")
+        require(not labels.is_floating_point() and labels.long().min() >= 0, "Labels are whole numbers from 0")
+        require(self._head is None or labels.long().max() < len(self.weight), "A label is outside the head")
+        return labels.long()
+
+    @property
+    def has_labels(self) -> bool:
+        return self._labels is not None
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    @property
+    def labels(self) -> Tensor:
+        if self._labels is None:
+            raise NotApplicable("it needs the training labels")
+        return self._labels
+
+    @property
+    def head(self) -> tuple[Tensor, Tensor]:
+        if self._head is None:
+            raise NotApplicable("it needs a linear head (weight and bias)")
+        return self._head
+
+    @property
+    def weight(self) -> Tensor:
+        return self.head[0]
+
+    @property
+    def bias(self) -> Tensor:
+        return self.head[1]
+
+    @property
+    def logits(self) -> Tensor:
+        """(N, K)."""
+        return self.output("logits")
+
+    def output(self, name: str) -> Tensor:
+        """One of the network's outputs, (N, ...). Logits that were not given come from the head."""
+        if name == "features":
+            return self.features
+        if name == "logits" and name not in self._outputs and self.has_head:
+            return torch.addmm(self.bias, self.features, self.weight.T)
+        if name not in self._outputs:
+            raise missing_output(name)
+        return as_output(self._outputs[name], name, len(self.features)).to(self.features.device)
+
+    def chunks(self) -> Iterator[Tensor]:
+        """The features in float64, some rows at a time."""
+        return (chunk.double() for chunk in self.features.split(CHUNK))
+
+    def statistics(self, on_sphere: bool = False, of: str = "features") -> ClassStatistics:
+        """Class means and covariances of one output, or of its directions."""
+        if (of, on_sphere) not in self._statistics:
+            self._statistics[of, on_sphere] = ClassStatistics(as_matrix(self.output(of), of), self.labels, on_sphere)
+        return self._statistics[of, on_sphere]
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """(d,), in float64."""
+        if self.has_labels:
+            return self.statistics().overall_mean
+        return torch.stack([chunk.sum(0) for chunk in self.chunks()]).sum(0) / len(self.features)
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        """(d, d), of all features about their mean, with divisor N."""
+        if self.has_labels:
+            return self.statistics().total_covariance
+        return scatter(chunk - self.mean for chunk in self.chunks()) / len(self.features)
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues of `covariance`, largest first, and their vectors as columns."""
+        return principal(self.covariance)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor with no gradient; floats of any precision become float32."""
+    tensor = values.detach() if isinstance(values, Tensor) else torch.as_tensor(values)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def as_matrix(values: Any, what: str) -> Tensor:
+    matrix = as_tensor(values).float()
+    require(matrix.ndim == 2, f"The {what} must be a matrix, not of shape {tuple(matrix.shape)}")
+    return matrix
+
+
+def as_output(values: Any, name: str, count: int) -> Tensor:
+    """One of the network's outputs for `count` images, checked."""
+    output = as_tensor(values)
+    require(output.shape[:1] == (count,), f"`{name}` has shape {tuple(output.shape)}, but there are {count} images")
+    # A logit of minus infinity is a class that has been ruled out.
+    is_sound = not output.sum().isnan() if name == "logits" else is_finite(output)
+    require(is_sound, f"The network's `{name}` output contains NaN or infinity")
+    return output
+
+
+def is_finite(values: Tensor) -> bool:
+    return bool(values.sum().isfinite())  # one pass, and no mask of the same size
