@@ -6,6 +6,7 @@ import pkgutil
 from ltood.detectors.base import Detector, ImageDetector
 from ltood.detectors.checks import check_detector
 from ltood.detectors.errors import NotApplicable, need
+from ltood.detectors.linalg import ClassStatistics
 from ltood.detectors.registry import (
     DEFAULT,
     PAPER_SIX,
@@ -22,6 +23,7 @@ from ltood.detectors.training import Training
 __all__ = [
     "DEFAULT",
     "PAPER_SIX",
+    "ClassStatistics",
     "Detector",
     "DetectorsConfig",
     "ImageDetector",

@@ -131,9 +131,10 @@ class Training:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """A tensor with no gradient; floats of any precision become float32."""
+    """A tensor with no gradient. Floats become float32, but a float64 score for each image keeps its precision."""
     tensor = values.detach() if isinstance(values, Tensor) else torch.as_tensor(values)
-    return tensor.float() if tensor.is_floating_point() else tensor
+    is_precise_score = tensor.ndim == 1 and tensor.dtype == torch.float64
+    return tensor.float() if tensor.is_floating_point() and not is_precise_score else tensor
 
 
 def as_matrix(values: Any, what: str) -> Tensor:
