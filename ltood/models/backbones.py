@@ -1,28 +1,195 @@
-"""Backbones by name: any of timm's, `torchvision/NAME`, and the two in `networks.py`."""
+"""Backbones by name: ltood's own, registered ones, timm's, `torchvision/NAME`, and Hugging Face models."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import timm
 import torch
 import torchvision
 from torch import nn
 
+from ltood import plugins
 from ltood.errors import InputError, require, unknown
+from ltood.models import hub
+from ltood.models.midlevel import inspecting
 from ltood.models.networks import NETWORKS
+from ltood.models.splitting import UpToLastLayer
 from ltood.preprocessing import Preprocessing
 
 TORCHVISION = "torchvision/"
+STEMS = ("default", "unpooled", "cifar", "cifar_pooled")
+HUB_CONFIG = "hub_config"  # the entry of backbone_args that keeps a Hugging Face model's config.json
+POSITION = "last_layer"  # the entry that says where a whole classifier was split
+
+Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
+_registered: dict[str, Callable[..., nn.Module]] = {}
+
+
+def register_backbone(factory: Factory) -> Factory:
+    """Make a function or class available as `--model.backbone NAME`, under its own name in any letter case.
+
+    It is called with `backbone_args`, and gives a module from normalised images (N, 3, S, S) to features (N, d).
+
+    Example:
+        >>> @register_backbone
+        ... def one_layer(width: int = 32):
+        ...     return nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        >>> feature_width(create_backbone("one_layer", "default", {"width": 8}, size=32, pretrained=False), size=32)
+        8
+    """
+    require(callable(factory), "Write @register_backbone with no arguments: the function's name is the backbone's")
+    name = factory.__name__.lower()
+    # A checkpoint records only the name, so a name must never mean two networks.
+    require(name not in NETWORKS and not timm.is_model(name), f"There is already a backbone '{name}'; rename yours")
+    earlier = _registered.get(name, factory)
+    require(
+        earlier.__module__ == factory.__module__,
+        f"Both {earlier.__module__} and {factory.__module__} register a backbone '{name}'",
+    )
+    _registered[name] = factory
+    return factory
+
+
+def canonical_name(name: str) -> str:
+    """The one spelling of a backbone's name. Letter case counts only in paths and on the Hugging Face Hub.
+
+    Example:
+        >>> [canonical_name(name) for name in ("ResNet18", "timm/resnet18.a1_in1k", "hf-hub:facebook/dinov2-small")]
+        ['resnet18', 'resnet18.a1_in1k', 'facebook/dinov2-small']
+    """
+    name = name.strip()
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file() and ("/" in name or not _is_plain_name(name.lower())):
+        return str(folder.resolve())
+    if name.lower().startswith(TORCHVISION):
+        model, dot, weights = name.partition(".")
+        return model.lower() + dot + weights.upper()
+    name = re.sub(r"(?i)^(hf[-_]hub:|hf:)?(timm[:/])?", "", name)
+    return name if "/" in name else name.lower()
+
+
+def _is_plain_name(name: str) -> bool:
+    return name in NETWORKS or name in _registered or timm.is_model(name)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether a canonical name is that of a Hugging Face model or folder."""
+    return "/" in name and not name.startswith(TORCHVISION)
+
+
+def is_timms(name: str) -> bool:
+    """Whether a canonical name is that of a timm model."""
+    return ":" not in name and "/" not in name and timm.is_model(name)
+
+
+def is_known(name: str) -> bool:
+    """Whether a canonical name can be built."""
+    if "/" in name or name in NETWORKS or is_timms(name):
+        return True
+    plugins.load_installed()
+    return name in _registered
 
 
 def _require_known(name: str) -> None:
-    if ":" in name or not timm.is_model(name):
-        raise unknown("backbone", name, [*NETWORKS, *timm.list_models()], show_all=False)
+    if not is_known(name):
+        error = unknown("backbone", name, [*NETWORKS, *_registered, *timm.list_models()], show_all=False)
+        raise InputError(f"{error} A backbone of your own needs --plugin FILE.")
 
 
-def create_timm(name: str, size: int | None, pretrained: bool, **options: Any) -> Any:
-    _require_known(name)
+def resolve(name: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and options from which the same backbone can be built again with no download."""
+    if HUB_CONFIG in options:
+        return name, options
+    name = canonical_name(name)
+    return name, ({HUB_CONFIG: hub.read_config(name), **options} if is_on_hub(name) else options)
+
+
+def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    """A module from normalised images to (N, d) features."""
+    name, options = resolve(name, options)
+    if stem not in STEMS:
+        raise unknown("stem", stem, STEMS)
+    if HUB_CONFIG in options:
+        backbone = _create_from_hub(name, stem, options, size, pretrained)
+    elif name.startswith(TORCHVISION):
+        require(not pretrained, "Pretrained backbones come from timm or Hugging Face; give such a name")
+        backbone = create_torchvision(name, size)
+        backbone.set_submodule(last_linear(backbone), nn.Identity())
+        if stem == "unpooled":  # their filters stay as they are: the CIFAR stems are for timm's models
+            set_max_pool(backbone, name, False)
+    elif is_timms(name):
+        backbone = create_timm(name, size, pretrained, **options | {"num_classes": 0})
+        set_stem(backbone, name, stem)
+    else:
+        _require_known(name)
+        if name in _registered:
+            backbone = call_factory(_registered[name], name, options, "backbone_args")
+            backbone.register_forward_pre_hook(_contiguous_input)
+            return backbone
+        require(not pretrained, f"The backbone '{name}' has no pretrained weights")
+        backbone = call_factory(NETWORKS[name], name, options, "backbone_args")
+        if stem == "cifar_pooled":
+            set_max_pool(backbone, name, True)
+    # Filters only: .to(memory_format=...) on the whole would fail on the odd 4-D buffer of some backbones.
+    # Unlike .contiguous, .to also gives a 1 x 1 filter the strides that its gradient will have, as DDP wants.
+    for module in backbone.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return backbone
+
+
+def call_factory(factory: Callable[..., Any], name: str, options: dict[str, Any], option_name: str) -> nn.Module:
+    """Build a module with a function or class that may be the user's."""
+    try:
+        module = factory(**options)
+    except InputError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(
+            f"Cannot build '{name}' with {option_name} {options}: {type(error).__name__}: {error}"
+        ) from error
+    require(isinstance(module, nn.Module), f"'{name}' must give an nn.Module, not {type(module).__name__}")
+    return module
+
+
+def _contiguous_input(module: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """`view`, which much code uses, fails on channels-last maps."""
+    return (inputs[0].contiguous(),)
+
+
+def _create_from_hub(name: str, stem: str, options: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+    config = options[HUB_CONFIG]
+    changes = {key: value for key, value in options.items() if key not in (HUB_CONFIG, POSITION)}
+    if hub.is_timms(config):
+        model_args = timm_model_args(config) | changes | {"num_classes": 0}
+        model = create_timm(config["architecture"], size, pretrained, name if pretrained else None, **model_args)
+        set_stem(model, name, stem)
+        return model
+    require(hub.is_transformers(config), f"The config.json of {name} is neither timm's nor transformers'")
+    if POSITION in options:
+        return UpToLastLayer(hub.whole_classifier(config, size), options[POSITION])
+    return hub.backbone(config | changes, size, name if pretrained else None)
+
+
+def timm_model_args(config: dict[str, Any]) -> dict[str, Any]:
+    """What a timm config.json passes to the model's constructor, but for the class count and the image size."""
+    return {k: v for k, v in (config.get("model_args") or {}).items() if k not in ("num_classes", "img_size")}
+
+
+def create_timm(name: str, size: int | None, pretrained: bool, source: str | None = None, /, **options: Any) -> Any:
+    """A timm model. `source` is the folder or Hub model that has its weights, if they are not timm's own."""
+    if not is_timms(name):
+        raise unknown("timm model", name, timm.list_models(), show_all=False)
+    # These come from checkpoints too, and must not make timm open other files.
+    require(
+        not any(key.startswith(("pretrained", "checkpoint", "cache")) for key in options),
+        "backbone_args cannot name other weights",
+    )
+    if source:
+        name = f"local-dir:{source}" if Path(source).is_dir() else f"hf-hub:{source}"
     try:
         if size:
             with suppress(TypeError):  # only models with position embeddings take a size
@@ -43,7 +210,7 @@ def _torchvision_name(name: str) -> tuple[str, str]:
 def create_torchvision(name: str, size: int, **options: Any) -> Any:
     kind = _torchvision_name(name)[0]
     model = torchvision.models.get_model(kind, **options, **({"image_size": size} if "vit_" in kind else {}))
-    # timm's way of listing the stages, for midlevel_module.
+    # timm's way of listing the stages, for the mid-level output.
     stages = r"layer\d|encoder\.layers\.\w+" + (r"|features\.[1357]" if "convnext" in kind else "")
     model.feature_info = [{"module": key} for key, _ in model.named_modules() if re.fullmatch(stages, key)]
     return model
@@ -55,35 +222,22 @@ def last_linear(model: nn.Module) -> str:
     return names[-1]
 
 
-def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
-    """A module from normalised images to (N, d) features."""
-    # These come from checkpoints too, and must not make timm open other files.
-    require(
-        not any(key.startswith(("pretrained", "checkpoint", "cache")) for key in options),
-        "backbone_args cannot name other weights",
-    )
-    if name in NETWORKS:
-        require(not pretrained, f"The backbone '{name}' has no pretrained weights")
-        try:
-            return NETWORKS[name](**options)
-        except TypeError as error:
-            raise InputError(f"backbone_args of '{name}': {error}") from error
-    if name.startswith(TORCHVISION):
-        require(not pretrained, "Pretrained backbones come from timm; give a timm name")
-        model = create_torchvision(name, size)
-        model.set_submodule(last_linear(model), nn.Identity())
-        return model
-    model = create_timm(name, size, pretrained, num_classes=0, **options)
-    if stem == "cifar":
-        keep_resolution(model, name)
-    return model
+def set_stem(model: Any, name: str, stem: str) -> None:
+    """Give a network for 224-pixel images one of `STEMS`. Its own would shrink a 32-pixel image to a 1 x 1 map."""
+    if stem.startswith("cifar"):
+        _keep_resolution(model, name)
+    if stem in ("unpooled", "cifar_pooled"):
+        set_max_pool(model, name, stem == "cifar_pooled")
 
 
-def keep_resolution(model: Any, name: str) -> None:
-    """Take the downsampling out of the stem, which would shrink a 32-pixel image to a 1 x 1 map."""
+def set_max_pool(resnet: Any, name: str, present: bool) -> None:
+    require(hasattr(resnet, "maxpool"), f"'{name}' is no ResNet, and has no choice of a max-pool in its stem")
+    resnet.maxpool = nn.MaxPool2d(3, stride=2, padding=1) if present else nn.Identity()
+
+
+def _keep_resolution(model: Any, name: str) -> None:
     stem: Any = getattr(model, "stem", None)
-    is_resnet = isinstance(model, timm.models.ResNet)
-    if is_resnet:
+    if isinstance(model, timm.models.ResNet):
         stem = model.conv1
         if isinstance(stem, nn.Conv2d):
             stem = model.conv1 = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)
@@ -100,46 +254,56 @@ def keep_resolution(model: Any, name: str) -> None:
 
 def feature_width(backbone: nn.Module, size: int) -> int:
     """Measured: `num_features` is not the embedding's width in models with a hidden head layer."""
-    training = backbone.training
     try:
-        with torch.no_grad():
-            features = backbone.eval()(torch.zeros(1, 3, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
+        with inspecting(backbone):
+            features = backbone(torch.zeros(1, 3, size, size))
+    except (RuntimeError, AssertionError, ValueError, IndexError, TypeError) as error:
         raise InputError(f"The backbone cannot take {size}-pixel images: {error}") from error
-    backbone.train(training)
-    require(features.ndim == 2, f"The backbone must give one vector an image, not {tuple(features.shape[1:])}")
+    found = tuple(features.shape[1:]) if isinstance(features, torch.Tensor) else f"a {type(features).__name__}"
+    require(isinstance(found, tuple) and len(found) == 1, f"The backbone must give one vector an image, not {found}")
     return features.shape[1]
 
 
-def midlevel_module(backbone: nn.Module) -> str | None:
-    """The last stage but one; in a transformer, which has blocks instead, three quarters of the way up."""
-    names = [entry["module"] for entry in getattr(backbone, "feature_info", [])]
-    if len(names) < 2:
-        return None
-    name = names[-2] if len(names) <= 6 else names[3 * len(names) // 4 - 1]
-    return name if name in dict(backbone.named_modules()) else None
-
-
 def stock_preprocessing(name: str, size: int | None = None) -> Preprocessing:
-    """What the named stock weights were evaluated with."""
-    if name.startswith(TORCHVISION):
-        kind, tag = _torchvision_name(name)
-        weights = torchvision.models.get_model_weights(kind).__members__
-        if tag not in weights:
-            raise unknown(f"weights of {kind}", tag, weights)
-        t = weights[tag].transforms()
-        return Preprocessing(t.crop_size[0], t.resize_size[0], t.mean, t.std, t.interpolation.value)
+    """What the named backbone's stock weights were evaluated with, at their own size or at `size`.
+
+    Example:
+        >>> print(stock_preprocessing("timm/vit_base_patch16_224.augreg_in1k"))
+        224 pixels, mean (0.5, 0.5, 0.5), std (0.5, 0.5, 0.5)
+    """
+    name = canonical_name(name)
     _require_known(name)
-    try:
-        config = timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise InputError(str(error)) from error
-    require(config is not None, f"timm records no preprocessing for '{name}'")
-    assert config is not None
-    return from_timm_config(config.to_dict(), size)
+    if is_timms(name):
+        try:
+            timm_config = timm.models.get_pretrained_cfg(name)
+        except RuntimeError as error:
+            raise InputError(str(error)) from error
+        if timm_config is None:
+            raise InputError(f"timm records no preprocessing for '{name}'")
+        return from_timm_config(timm_config.to_dict(), size)
+    if is_on_hub(name):
+        config = hub.read_config(name)
+        if hub.is_timms(config):
+            return from_timm_config(config["pretrained_cfg"], size)
+        stock = hub.preprocessing(name)
+    elif name.startswith(TORCHVISION):
+        stock = _torchvision_preprocessing(name)
+    else:  # no weights come with these, so this is a convention
+        stock = Preprocessing(32) if name in NETWORKS else Preprocessing(224, 256)
+    return stock.changed({"size": size}) if size else stock
+
+
+def _torchvision_preprocessing(name: str) -> Preprocessing:
+    kind, tag = _torchvision_name(name)
+    weights = torchvision.models.get_model_weights(kind).__members__
+    if tag not in weights:
+        raise unknown(f"weights of {kind}", tag, weights)
+    steps = weights[tag].transforms()
+    return Preprocessing(steps.crop_size[0], steps.resize_size[0], steps.mean, steps.std, steps.interpolation.value)
 
 
 def from_timm_config(config: dict[str, Any], size: int | None = None) -> Preprocessing:
+    """From a `pretrained_cfg`. As in timm, the crop keeps the same share of the image at every size."""
     size = size or config["input_size"][-1]
     resize = max(int(size / (config.get("crop_pct") or 0.875)), size)
     squash = config.get("crop_mode") == "squash"

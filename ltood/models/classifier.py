@@ -1,20 +1,23 @@
 """The Classifier: preprocessing, a backbone and a head, so that nobody can normalise it wrongly."""
 
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ltood.errors import require
-from ltood.models.backbones import create_backbone, feature_width, midlevel_module
+from ltood.errors import InputError
+from ltood.models import backbones
 from ltood.models.heads import HEADS, LinearHead
+from ltood.models.midlevel import find_midlevel, listed_midlevel, pool_midlevel
+from ltood.models.networks import NETWORKS
 from ltood.models.provenance import Provenance
 from ltood.preprocessing import Preprocessing
 
 
 class Output(NamedTuple):
+    """Everything that one pass of the network gives. A new output is added here and in `from_features`."""
+
     features: Tensor  # (N, d): the head's input
     logits: Tensor  # (N, K): plain, with no prior added
     midlevel: Tensor | None = None  # each channel's mean and deviation in the last stage but one
@@ -46,10 +49,15 @@ class Architecture:
 
 
 class Classifier(nn.Module):
-    """Takes RGB (N, 3, S, S), as uint8 or as floats in [0, 1].
+    """A network that takes RGB images (N, 3, S, S), as uint8 or as floats in [0, 1], and gives an `Output`.
 
     To wrap your own network, give the module that yields (N, d) features and its last `nn.Linear`;
     their weights are shared, not copied. `midlevel` names a layer of the backbone for `fusion`.
+
+    Example:
+        >>> model = Classifier(nn.Flatten(), nn.Linear(3 * 8 * 8, 5), Preprocessing(size=8))
+        >>> model(torch.zeros(2, 3, 8, 8, dtype=torch.uint8)).logits.shape
+        torch.Size([2, 5])
     """
 
     mean: Tensor
@@ -64,36 +72,53 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(head, nn.Linear):
+            linear = head
             with torch.device("meta"):
-                linear, head = head, LinearHead(head.in_features, head.out_features)
-            require(linear.bias is not None, "The last layer needs a bias")
+                head = LinearHead(linear.in_features, linear.out_features)
             head.linear = linear
-        self.backbone, self.head, self.preprocessing = backbone, head, preprocessing
-        self.midlevel = midlevel or midlevel_module(backbone)
+        self.backbone = backbone
+        self.head = head
+        self.midlevel = midlevel or listed_midlevel(backbone)
         self.architecture: Architecture | None = None
         self.provenance = Provenance()
-        for name in ("mean", "std"):
-            values = torch.tensor(getattr(preprocessing, name), device=head.linear.weight.device)
-            self.register_buffer(name, values[:, None, None], persistent=False)
+        self.set_preprocessing(preprocessing)
 
     @classmethod
     def build(cls, architecture: Architecture, preprocessing: Preprocessing, pretrained: bool = False) -> "Classifier":
-        a = architecture
-        backbone = create_backbone(a.backbone, a.stem, a.backbone_args, preprocessing.size, pretrained)
-        head = HEADS[a.head](feature_width(backbone, preprocessing.size), a.num_classes, **a.head_args)
-        classifier = cls(backbone, head, preprocessing)
+        """A new model. Its own `architecture` is complete: enough to build it again with no download.
+
+        Example:
+            >>> Classifier.build(Architecture("resnet32", num_classes=100), Preprocessing(32)).head.width
+            64
+        """
+        name, options = backbones.resolve(architecture.backbone, architecture.backbone_args)
+        architecture = replace(architecture, backbone=name, backbone_args=options)
+        backbone = backbones.create_backbone(name, architecture.stem, options, preprocessing.size, pretrained)
+        return cls.around(backbone, architecture, preprocessing)
+
+    @classmethod
+    def around(cls, backbone: nn.Module, architecture: Architecture, preprocessing: Preprocessing) -> "Classifier":
+        """A model with a new head, on a backbone that is already built as `architecture` says."""
+        width = backbones.feature_width(backbone, preprocessing.size)
+        head = HEADS[architecture.head](width, architecture.num_classes, **architecture.head_args)
+        midlevel = listed_midlevel(backbone) or find_midlevel(backbone, preprocessing.size)
+        classifier = cls(backbone, head, preprocessing, midlevel)
         classifier.architecture = architecture
-        # Filters only: .to(memory_format=...) would fail on the odd 4-D buffer of some backbones.
-        for module in backbone.modules():
-            if isinstance(module, nn.Conv2d):
-                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
         return classifier
+
+    def set_preprocessing(self, preprocessing: Preprocessing) -> None:
+        """Replace the preprocessing, together with the copy of its mean and std that is on the model's device."""
+        self.preprocessing = preprocessing
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(preprocessing, name), device=self.head.linear.weight.device)
+            self.register_buffer(name, values[:, None, None], persistent=False)
 
     @property
     def num_classes(self) -> int:
         return self.head.classes
 
     def embed(self, images: Tensor) -> Tensor:
+        """The features (N, d) alone, of images of any size that the backbone takes."""
         x = images if images.is_floating_point() else images / 255
         features = self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
         if self.architecture and self.architecture.feature_length:
@@ -102,29 +127,38 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Output:
         size = self.preprocessing.size
-        require(
-            images.shape[1:] == (3, size, size) and (images.dtype == torch.uint8 or images.is_floating_point()),
-            f"This model takes uint8 images (N, 3, {size}, {size}), not {images.dtype} {tuple(images.shape)}",
-        )
-        found: list[Tensor | None] = [None]
-        with ExitStack() as hooks:
-            if self.midlevel:
-                layer = self.backbone.get_submodule(self.midlevel)
-                hooks.enter_context(layer.register_forward_hook(lambda *call: found.append(self._pool(call[2]))))
+        if images.shape[1:] != (3, size, size) or not (images.dtype == torch.uint8 or images.is_floating_point()):
+            raise InputError(
+                f"This model takes uint8 images (N, 3, {size}, {size}), not {images.dtype} {tuple(images.shape)}"
+            )
+        if not self.midlevel:
+            return self.from_features(self.embed(images))
+        pooled: list[Tensor | None] = [None]
+        channels_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
+
+        def keep(layer: nn.Module, inputs: Any, maps: Any) -> None:
+            pooled.append(pool_midlevel(maps, channels_last))
+
+        with self.backbone.get_submodule(self.midlevel).register_forward_hook(keep):
             features = self.embed(images)
-        return self.from_features(features, found[-1])
+        return self.from_features(features, pooled[-1])
 
     def from_features(self, features: Tensor, midlevel: Tensor | None = None) -> Output:
         """Run the head alone, on features (N, d) that `forward` or `embed` gave."""
         return Output(features, self.head.logits(features), midlevel, self.head.outlier_score(features))
 
-    def _pool(self, maps: Any) -> Tensor | None:
-        if not isinstance(maps, Tensor) or maps.ndim not in (3, 4):
-            return None
-        channels_first = maps.ndim == 4 and getattr(self.backbone, "output_fmt", "NCHW") != "NHWC"
-        maps = (maps.movedim(1, -1) if channels_first else maps).detach().flatten(1, -2)
-        mean = maps.mean(1, keepdim=True)
-        return torch.cat([mean[:, 0], (maps - mean).square().mean(1).sqrt()], 1)
+    def summary(self) -> str:
+        """The model in one line, for people."""
+        network = "a network of your own"
+        head = "linear"
+        if architecture := self.architecture:
+            network = architecture.backbone
+            if architecture.stem != "default" and network not in NETWORKS:
+                network += f" with the {architecture.stem} stem"
+            head = architecture.head.replace("_", " ")
+            if architecture.feature_length:
+                head = f"cosine (scale {architecture.feature_length:g})"
+        return f"{network}, {self.head.width} features, {self.num_classes} classes, {head} head; {self.preprocessing}"
 
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as plain values."""

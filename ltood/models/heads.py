@@ -6,7 +6,14 @@ from torch.nn import functional as F
 
 
 class LinearHead(nn.Module):
-    """`forward` gives what a method trains on; `logits` gives the K class logits."""
+    """One linear layer, z = W h + b, from features (N, d) to logits (N, K).
+
+    In every head, `forward` gives what a method trains on, and `logits` gives the K class logits.
+
+    Example:
+        >>> LinearHead(width=64, classes=10).logits(torch.zeros(2, 64)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
@@ -18,7 +25,10 @@ class LinearHead(nn.Module):
 
     def affine(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The weight (K, d) and bias that give the class logits, if there are such."""
-        return self.linear.weight[: self.classes], self.linear.bias[: self.classes]
+        weight = self.linear.weight[: self.classes]
+        if self.linear.bias is None:
+            return weight, weight.new_zeros(self.classes)
+        return weight, self.linear.bias[: self.classes]
 
     def logits(self, features: Tensor) -> Tensor:
         weight, bias = self.affine()
@@ -44,7 +54,8 @@ class AbstainingHead(LinearHead):
 
     def __init__(self, width: int, classes: int, abstain: int) -> None:
         super().__init__(width, 3 * (abstain + classes))
-        self.classes, self.abstain = classes, abstain
+        self.classes = classes
+        self.abstain = abstain
 
     def forward(self, features: Tensor) -> Tensor:
         return self.linear(features).unflatten(1, (3, -1))

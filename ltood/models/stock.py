@@ -98,14 +98,14 @@ def read_stock(
     preprocessing = replace(preprocessing, **overrides)
     model = _create(name, preprocessing.size, num_classes=len(state[f"{head}.weight"]))
     if stem == "cifar":
-        backbones.keep_resolution(model, name)
+        backbones.set_stem(model, name, stem)
     load_exactly(model, state)
     return _adopt(model, name, stem, preprocessing)
 
 
 def read_pretrained(name: str, overrides: dict[str, Any]) -> Classifier:
     preprocessing = replace(backbones.stock_preprocessing(name, overrides.get("size")), **overrides)
-    model = backbones.create_timm(name, overrides.get("size"), pretrained=True)
+    model = backbones.create_timm(name, overrides.get("size"), True)
     classifier = _adopt(model, name, "default", preprocessing)
     if classifier.num_classes == 1000 and "in1k" in (model.pretrained_cfg.get("tag") or ""):
         classifier.provenance = replace(classifier.provenance, classes=list(timm.data.ImageNetInfo().label_names()))
