@@ -25,13 +25,15 @@ def main(args: list[str]) -> None:
         output.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables"
     )
 
+    from ltood.reporting.comparison import compare
     from ltood.reporting.export import export
     from ltood.reporting.html import write_report
-    from ltood.reporting.runs import compare, find_runs
+    from ltood.reporting.runs import find_folders
     from ltood.reporting.tables import main_table
     from ltood.reporting.terminal import print_table
 
-    comparisons, paper = compare(find_runs(options.runs)), paper_rows(options.paper) if options.paper else []
+    comparisons = compare(find_folders(options.runs))
+    paper = paper_rows(options.paper) if options.paper else []
     write_report(comparisons, output, paper)
     if options.export:
         export(comparisons, options.export, options.figures, paper)

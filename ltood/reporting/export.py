@@ -1,37 +1,94 @@
 """The report's tables and figures as files for a paper."""
 
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
 
 from ltood import files
 from ltood.progress import progress
-from ltood.reporting import tables
+from ltood.reporting import decisions, notices, tables, text
+from ltood.reporting.cells import Cell, Table
+from ltood.reporting.comparison import Comparison, SeedGroup
+from ltood.reporting.cost_figure import cost_charts
 from ltood.reporting.figures import run_charts
-from ltood.reporting.html import cost_charts
+from ltood.reporting.flat import records
 from ltood.reporting.paper import PaperRow
-from ltood.reporting.runs import Comparison
 from ltood.reporting.style import render
+
+
+def _body(table: Table, escape: Callable[[str], str], bold: str, layout: str) -> str:
+    def written(cell: Cell) -> str:
+        value = bold % escape(cell.value) if cell.best else escape(cell.value)
+        return f"{value} {escape(cell.after_value)}".rstrip()
+
+    lines = [[written(cell) for cell in row] for row in [table.header, *table.rows]]
+    return tabulate(lines, "firstrow", layout, disable_numparse=True)
+
+
+def markdown(table: Table) -> str:
+    verdicts = [f"**{text.for_markdown(verdict)}**" for verdict in table.verdicts]
+    cautions = [f"Note: {text.for_markdown(caution)}" for caution in table.cautions]
+    body = _body(table, text.for_markdown, "**%s**", "github")
+    return "\n\n".join([*verdicts, body, text.for_markdown(table.caption), *cautions]) + "\n"
+
+
+def latex(table: Table) -> str:
+    caption = text.for_latex(" ".join([*table.verdicts, table.caption, *table.cautions]))
+    body = _body(table, text.for_latex, r"\textbf{%s}", "latex_raw")
+    return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
+
+
+def csv_text(lines: Sequence[dict[str, Any]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, list(dict.fromkeys(key for line in lines for key in line)))
+    writer.writeheader()
+    for line in lines:
+        writer.writerow({key: text.for_csv(value) if isinstance(value, str) else value for key, value in line.items()})
+    return buffer.getvalue()
 
 
 def _slug(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name).strip("_")[:60]
 
 
+def _write_table(folder: Path, name: str, table: Table) -> None:
+    files.write(folder / f"{name}.md", markdown(table))
+    files.write(folder / f"{name}.tex", latex(table))
+
+
+def _tables_of(group: SeedGroup) -> Iterator[tuple[str, Table]]:
+    """Each goes to a file of its own, so each says which run it is of, and carries the cautions."""
+    if detectors := tables.detector_table(group):
+        yield "detectors", detectors
+    one_run = f"{group.name}, run {group.first.name}."
+    for name, subject, table in [
+        ("estimates", f"{group.name}.", tables.estimate_table(group)),
+        ("keep", one_run, decisions.keep_table(group.first)),
+        ("classes", one_run, decisions.class_table(group.first)),
+    ]:
+        if table:
+            said = {"verdicts": notices.verdicts([group]), "cautions": notices.cautions([group])}
+            yield name, replace(table, caption=f"{subject} {table.caption}", **said)  # type: ignore[arg-type]
+
+
 def export(comparisons: list[Comparison], folder: Path, kind: str, paper: Sequence[PaperRow] = ()) -> None:
-    """With several data sets, each gets a sub-folder."""
+    """With several data sets, each gets a sub-folder. `kind` is the figures' file format."""
     for comparison in comparisons:
         data = comparison.data
-        here = folder if len(comparisons) == 1 else folder / f"{_slug(data['name'])}-{data['id']}"
-        table = tables.main_table(comparison)
-        files.write(here / "table.md", tables.markdown(table))
-        files.write(here / "table.tex", tables.latex(table))
-        files.write(here / "table.csv", tables.tidy_csv(comparison))
-        for i, chart in enumerate(cost_charts(comparison, paper)):
-            files.write(here / f"cost{i + 1 if i else ''}.{kind}", render(chart, kind))
-        for i, model in enumerate(progress(comparison.models, "Exporting"), 1):
-            own, table = here / f"{i:02}-{_slug(model.label)}", tables.detector_table(model)
-            files.write(own / "detectors.md", tables.markdown(table))
-            files.write(own / "detectors.tex", tables.latex(table))
-            for chart in run_charts(model.runs[0]):
+        here = folder if len(comparisons) == 1 else folder / f"{_slug(data['name'])}-{_slug(data['id'])}"
+        _write_table(here, "table", tables.main_table(comparison))
+        files.write(here / "table.csv", csv_text(records(comparison)))
+        for place, chart in enumerate(cost_charts(comparison, paper), 1):
+            files.write(here / f"cost{place if place > 1 else ''}.{kind}", render(chart, kind))
+        for place, group in enumerate(progress(comparison.groups, "Exporting"), 1):
+            own = here / f"{place:02}-{_slug(group.name)}"
+            for name, table in _tables_of(group):
+                _write_table(own, name, table)
+            for chart in run_charts(group.first):
                 files.write(own / f"{chart.key}.{kind}", render(chart, kind))

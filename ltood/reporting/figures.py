@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ltood.data.longtail import shot_groups
-from ltood.evaluation.metrics import class_means
 from ltood.evaluation.thresholds import Scores
+from ltood.reporting.rows import MEAN
 from ltood.reporting.runs import Run
 from ltood.reporting.style import GREY, GROUP_COLOURS, Chart, log_scale, new_axes, styled
 
@@ -16,10 +16,15 @@ MOST_CURVES = 8
 
 @styled()
 def run_charts(run: Run) -> list[Chart]:
-    label = run.results["default_detector"]
-    scores, threshold = run.scores[label], run.results["detectors"][label]["threshold"]["value"]
-    charts = [_roc(run), _histograms(label, scores, threshold), _rejection(label, scores, threshold)]
-    return charts + _geometry(run.results["geometry"], scores.counts)
+    """Those that the run has the data for."""
+    label = run.default_detector
+    scores = run.detectors[label].scores
+    threshold = run.detectors[label].record["threshold"]["value"]
+    charts = [_roc(run)] if scores.ood else []
+    charts += [_histograms(label, scores, threshold), _rejection(label, scores, threshold)]
+    if geometry := run.results["geometry"]:
+        charts += _geometry(geometry, scores.counts)
+    return charts
 
 
 def mean_roc(scores: Scores, rejected: np.ndarray) -> np.ndarray:
@@ -34,13 +39,12 @@ def mean_roc(scores: Scores, rejected: np.ndarray) -> np.ndarray:
 
 def _roc(run: Run) -> Chart:
     figure, axes = new_axes("ID rejected (%)", "OOD caught (%)")
-    aurocs = {label: record["mean"]["auroc"] for label, record in run.results["detectors"].items()}
+    aurocs = {label: scored.rows[MEAN].figures["auroc"] for label, scored in run.detectors.items()}
     rejected = np.linspace(0, 1, 201)
     axes.plot([0, 100], [0, 100], ":", color=GREY, lw=0.8)
     for label in sorted(aurocs, key=lambda label: -aurocs[label])[:MOST_CURVES]:
-        axes.plot(
-            100 * rejected, 100 * mean_roc(run.scores[label], rejected), lw=1.3, label=f"{label} {aurocs[label]:.1f}"
-        )
+        caught = mean_roc(run.detectors[label].scores, rejected)
+        axes.plot(100 * rejected, 100 * caught, lw=1.3, label=f"{label} {aurocs[label]:.1f}")
     axes.set(xlim=(0, 100), ylim=(0, 101))
     axes.legend(loc="lower right", labelspacing=0.25, handlelength=1.2)
     which = f" The best {MOST_CURVES} detectors." if len(aurocs) > MOST_CURVES else ""
@@ -49,12 +53,13 @@ def _roc(run: Run) -> Chart:
 
 def _histograms(label: str, scores: Scores, threshold: float) -> Chart:
     figure, axes = new_axes(f"{label} score", "Density")
-    outliers = np.concatenate(list(scores.outliers().values()))
+    outliers = np.concatenate([np.empty(0), *scores.outliers().values()])
     low, high = np.percentile(np.concatenate([scores.test, outliers]), [0.2, 99])
     edges = np.histogram_bin_edges([], 40, (min(low, threshold), max(high, threshold)))
     groups = {name: scores.test[mask[scores.labels]] for name, mask in shot_groups(scores.counts).items()}
     shown = [name for name in ("many", "few") if len(groups[name])] or ["medium"]
-    series = [("OOD", outliers, GREY), *((f"ID, {n}-shot", groups[n], GROUP_COLOURS[n]) for n in shown)]
+    series = [("OOD", outliers, GREY)] if len(outliers) else []
+    series += [(f"ID, {name}-shot", groups[name], GROUP_COLOURS[name]) for name in shown]
     for name, values, colour in series:
         density = np.histogram(values, edges)[0] / max(len(values), 1) / np.diff(edges)
         axes.stairs(
@@ -79,14 +84,15 @@ def _by_class_size(axes: Axes, values: Any, counts: np.ndarray) -> None:
 
 def _rejection(label: str, scores: Scores, threshold: float) -> Chart:
     figure, axes = new_axes("Training images in the class", "ID rejected (%)")
-    rejected = 100.0 * (scores.test[scores.rated] > threshold)
-    _by_class_size(axes, class_means(rejected, scores.labels[scores.rated], len(scores.counts)), scores.counts)
+    rejected = {row["label"]: row["rejected"] for row in scores.rejected_by_class(threshold)}
+    _by_class_size(axes, [rejected.get(label) for label in range(len(scores.counts))], scores.counts)
     caption = f"A point a class, at the threshold of {label}. Bars are the groups' means."
     return Chart("rejection", "Rejection against class size", caption, figure)
 
 
 def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
-    charts, ratio = [], geometry["radius"]["tail_head_ratio"]
+    charts = []
+    ratio = geometry["radius"]["tail_head_ratio"]
     for key, title, unit, caption in (
         (
             "null_scatter",

@@ -1,29 +1,53 @@
-"""What happens to a run's results: the report, results.json, the terminal, then the loggers."""
+"""Showing a finished run: its report, the terminal, then the loggers. The results are on disk by then."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.loggers import Logger, WandbLogger
-
-from ltood.evaluation import storage
-from ltood.reporting import tracking
+from ltood.evaluation.folder import RunFolder
+from ltood.progress import note
+from ltood.reporting.comparison import compare
 from ltood.reporting.html import write_report
-from ltood.reporting.runs import Run, compare
 from ltood.reporting.terminal import print_run
+from ltood.reporting.text import without_key
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loggers import Logger
 
 
-def publish(folder: Path, results: dict[str, Any], loggers: Iterable[Logger], step: int) -> None:
-    run = Run(folder, results)
+@contextmanager
+def _harmless(step: str, folder: RunFolder) -> Iterator[None]:
     try:
-        write_report(compare([run]), folder / "report.html")
-    finally:  # results.json marks the run as finished, so it comes last; but no drawing fault may lose it
-        storage.write_json(folder / storage.RESULTS, results)
-    print_run(run)
-    print(f"Report: {folder / 'report.html'}", flush=True)
+        yield
+    except Exception as error:
+        cause = " ".join(without_key(error).split())[:300] or type(error).__name__
+        note(f"{step} failed ({cause}). The results are kept in {folder}.")
+
+
+def write_run_report(folder: RunFolder) -> bool:
+    """Write the run's own `report.html`, and say whether that worked. A fault gives a note and no error."""
+    with _harmless("Drawing the report", folder):
+        write_report(compare([folder]), folder.report_file)
+        return True
+    return False
+
+
+def publish(folder: Any, *rest: Any) -> None:
+    if not isinstance(folder, RunFolder):
+        folder = RunFolder(folder)
+        folder.write_results(rest[0])
+    _publish(folder, *rest[-2:])
+
+
+def _publish(folder: RunFolder, loggers: Iterable["Logger"], step: int) -> None:
+    """Write the report, print the run and log it. A fault in one of these gives a note, and the others go on."""
+    is_drawn = write_run_report(folder)
+    with _harmless("Printing the results", folder):
+        print_run(compare([folder])[0].groups[0])
+        if is_drawn:
+            print(f"Report: {folder.report_file}", flush=True)
     for logger in loggers:
-        if isinstance(logger, WandbLogger):
-            tracking.log_run(logger, run)
-        else:
-            logger.log_metrics({k: v for k, v in tracking.summary(results).items() if not isinstance(v, str)}, step)
-            logger.save()
+        from ltood.reporting.tracking import is_wandb, log_run  # it imports Lightning, which a report does not need
+
+        with _harmless("W&B" if is_wandb(logger) else f"Logging to {type(logger).__name__}", folder):
+            log_run(logger, compare([folder])[0], step)

@@ -1,129 +1,226 @@
-"""Finished runs, sorted into those that can be compared."""
+"""Finished runs. Evaluations of the same weights on the same images are one run, with all their detectors."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ltood.errors import require
-from ltood.evaluation import storage
-from ltood.evaluation.results import device_hours
+from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.results import Best, DetectorResults, Results, device_hours, les
 from ltood.evaluation.thresholds import Scores
+from ltood.models.provenance import Cost
 from ltood.progress import note
+from ltood.reporting import naming
+from ltood.reporting.rows import MEAN, Part, Row, detector_rows
+
+SAME_FIGURE = 0.05  # two evaluations may differ by this many points through the rounding of another device
 
 
-@dataclass
-class Run:
-    folder: Path
-    results: dict[str, Any]
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """One finished folder, under a name that no other folder in the report has."""
+
+    name: str
+    folder: RunFolder
+
+    @property
+    def results(self) -> Results:
+        return self.folder.results
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """One detector of one evaluation."""
+
+    evaluation: Evaluation
+    label: str
+
+    @property
+    def record(self) -> DetectorResults:
+        return self.evaluation.results["detectors"][self.label]
+
+    @property
+    def scores(self) -> Scores:
+        return self.evaluation.folder.scores[self.label]
 
     @cached_property
-    def scores(self) -> dict[str, Scores]:
-        return storage.load_scores(self.folder, self.results)
+    def rows(self) -> dict[Part, Row]:
+        return detector_rows(self.record, self.scores, self.evaluation.results["data"]["ood_groups"])
+
+    def repeats(self, other: "Scored") -> bool:
+        ours, theirs = self.rows[MEAN].figures, other.rows[MEAN].figures
+        agree = all(abs(ours.get(key, 0) - theirs.get(key, 0)) <= SAME_FIGURE for key in ("auroc", "id_rejected"))
+        return agree and _threshold_settings(self) == _threshold_settings(other)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One set of weights on one collection of images.
+
+    Attributes:
+        evaluations: The one that knows most about the training comes first, and speaks for the run.
+        detectors: By names that mean the same settings in every run on these images.
+    """
+
+    evaluations: list[Evaluation]
+    detectors: dict[str, Scored]
+
+    @property
+    def name(self) -> str:
+        return self.evaluations[0].name
+
+    @property
+    def results(self) -> Results:
+        return self.evaluations[0].results
+
+    @property
+    def default_detector(self) -> str:
+        wanted = (self.evaluations[0], self.results["default_detector"])
+        return next(name for name, scored in self.detectors.items() if (scored.evaluation, scored.label) == wanted)
+
+    @property
+    def cost(self) -> Cost:
+        """A measured cost comes before a stated one, and that before none."""
+        costs = [evaluation.results["cost"] for evaluation in self.evaluations]
+        return min(
+            costs, key=lambda cost: (device_hours(cost) is None, not cost["train_seconds"], cost.get("stated", False))
+        )
 
     @property
     def hardware(self) -> str | None:
-        cost = self.results["cost"]
-        return f"{cost['devices']} × {cost['device_name']}" if cost["train_seconds"] else None
-
-
-class Spread(NamedTuple):
-    mean: float
-    deviation: float | None  # the sample standard deviation over seeds, if there are several
-
-    def show(self, digits: int = 2) -> str:
-        return f"{self.mean:.{digits}f}" + ("" if self.deviation is None else f" ± {self.deviation:.{digits}f}")
-
-
-@dataclass
-class Model:
-    """Runs that differ only in their seed: one row of a table."""
-
-    label: str
-    runs: list[Run]
+        cost = self.cost
+        return f"{cost['devices']} × {cost['device_name'] or 'an unnamed device'}" if cost["train_seconds"] else None
 
     @property
-    def hardware(self) -> str | None:
-        return self.runs[0].hardware
+    def best(self) -> Best | None:
+        found = [best for evaluation in self.evaluations if (best := evaluation.results["best"])]
+        return max(found, key=lambda best: best["auroc"], default=None)
 
     @property
-    def detectors(self) -> list[str]:
-        """Those that every seed has."""
-        return [d for d in self.runs[0].results["detectors"] if all(d in r.results["detectors"] for r in self.runs)]
-
-    def over_seeds(self, value: Callable[[dict[str, Any]], float | None]) -> Spread | None:
-        values: list[Any] = [value(run.results) for run in self.runs]
-        if None in values:
-            return None
-        return Spread(float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None)
-
-    def at(self, *path: str) -> Spread | None:
-        return self.over_seeds(lambda results: lookup(results, *path))
+    def best_auroc(self) -> float | None:
+        return self.best["auroc"] if self.best else None
 
     @property
-    def hours(self) -> Spread | None:
-        return self.over_seeds(lambda results: device_hours(results["cost"]))
+    def les(self) -> float | None:
+        return les(self.best_auroc, self.cost)
+
+    def figure(self, detector: str, part: Part, key: str) -> float | None:
+        row = self.detectors[detector].rows.get(part) if detector in self.detectors else None
+        return row.figures.get(key) if row else None
 
 
-def lookup(record: Any, *path: str) -> Any:
-    for key in path:
-        record = record.get(key) if record else None
-    return record
-
-
-@dataclass
-class Comparison:
-    """Models that were evaluated on the same images."""
-
-    data: dict[str, Any]
-    models: list[Model]
-
-    @property
-    def detectors(self) -> list[str]:
-        return list(dict.fromkeys(label for model in self.models for label in model.detectors))
-
-    def by_hardware(self) -> dict[str, list[Model]]:
-        """The models whose cost is known. Times compare only within one of these."""
-        timed = defaultdict(list)
-        for model in self.models:
-            if model.hardware and model.hours:
-                timed[model.hardware].append(model)
-        return timed
-
-
-def find_runs(paths: list[Path]) -> list[Run]:
-    """Run folders, or folders of them. What `runs/*` catches besides is named and passed over."""
-    runs = []
+def find_folders(paths: Sequence[Path]) -> list[RunFolder]:
+    """Run folders, or folders of them. A folder that is passed over is named."""
+    found = []
     for path in paths:
         require(path.exists(), f"{path} does not exist")
-        path = path.parent if path.name == storage.RESULTS else path
-        found = [path] if (path / storage.RESULTS).exists() else [f.parent for f in sorted(path.glob("*/results.json"))]
-        if path.is_dir() and not found:
-            note(f"Left out {path}: it has no {storage.RESULTS}, so it is not a finished run.")
-        runs += [Run(folder, storage.read_results(folder)) for folder in found]
-    require(runs, "None of these is a finished run")
-    return runs
+        if path == RunFolder(path.parent).results_file:
+            found.append(RunFolder(path.parent))
+        elif path.is_dir():
+            found += _finished_in(RunFolder(path))
+    require(found, "None of these is a finished run")
+    return found
 
 
-def compare(runs: list[Run]) -> list[Comparison]:
-    grouped: dict[str, dict[Any, dict[str, Run]]] = defaultdict(lambda: defaultdict(dict))
-    for run in runs:
-        seeds = grouped[run.results["data"]["id"]][run.results["recipe"], run.hardware]
-        # The same weights evaluated twice are one seed, not two that agree.
-        same = seeds.setdefault(run.results["model_id"], run)
-        if same is not run:
-            fewer, seeds[run.results["model_id"]] = sorted((run, same), key=lambda r: len(r.results["detectors"]))
-            note(f"Left out {fewer.folder}: another run has the same weights and settings.")
-    comparisons = []
-    for rows in grouped.values():
-        models = [Model("", list(seeds.values())) for seeds in rows.values()]
-        methods = Counter(model.runs[0].results["method"] for model in models)
-        for model in models:
-            results = model.runs[0].results
-            model.label = results["method"] + (f" ({results['name']})" if methods[results["method"]] > 1 else "")
-        comparisons.append(Comparison(models[0].runs[0].results["data"], models))
-    return comparisons
+def _finished_in(folder: RunFolder) -> list[RunFolder]:
+    if folder.is_finished:
+        return [folder]
+    inner = _subfolders(folder)
+    finished = [one for one in inner if one.is_finished]
+    for one in inner if finished else [folder]:
+        if one.is_finished:
+            continue
+        if any(deeper.is_finished for deeper in _subfolders(one)):
+            note(f"Left out the runs inside {one}; name that folder to include them.")
+        elif one is folder or one.config_file.exists():
+            note(f"Left out {one}: it has no {one.results_file.name}, so it is not a finished run.")
+    return finished
+
+
+def _subfolders(folder: RunFolder) -> list[RunFolder]:
+    return [RunFolder(path) for path in sorted(folder.path.glob("*/")) if path.is_dir()]
+
+
+def named_evaluations(folders: Sequence[RunFolder]) -> list[Evaluation]:
+    """A folder that is given twice counts once."""
+    by_path = {folder.path.resolve(): folder for folder in folders}
+    return list(map(Evaluation, naming.folder_names(list(by_path)), by_path.values()))
+
+
+def merged_runs(evaluations: Sequence[Evaluation]) -> list[Run]:
+    """The runs among evaluations on the same images."""
+    by_weights = defaultdict(list)
+    for evaluation in evaluations:
+        by_weights[_weights(evaluation.results)].append(evaluation)
+    families = [sorted(family, key=_knowledge, reverse=True) for family in by_weights.values()]
+    everything = [scored for family in families for scored in _detectors_of(family)]
+    names = dict(zip(everything, _detector_names(everything), strict=True))
+    kept = [_without_repeats([one for one in everything if one.evaluation in family], names) for family in families]
+    # AUROC does not depend on the threshold, so that enters a name only where one run holds several.
+    doubled = {name for run in kept for name, count in Counter(names[one] for one in run).items() if count > 1}
+    thresholds = [_threshold_settings(one) if names[one] in doubled else None for one in everything]
+    names = dict(zip(everything, naming.with_differences(list(names.values()), thresholds), strict=True))
+    return [Run(family, _by_name(run, names)) for family, run in zip(families, kept, strict=True)]
+
+
+def _weights(results: Results) -> Hashable:
+    """Format 1 left the head out of a feature bank's id. Another head shows in the accuracy."""
+    is_old_bank = results["format"] == 1 and results["data"]["identified_by"] != "images and labels"
+    return results["model_id"], results["accuracy"]["all"] if is_old_bank else None
+
+
+def _knowledge(evaluation: Evaluation) -> tuple[int, ...]:
+    results = evaluation.results
+    return results["settings"] is not None, results["progress"] is not None, results["format"]
+
+
+def _detectors_of(family: Sequence[Evaluation]) -> Iterator[Scored]:
+    return (Scored(evaluation, label) for evaluation in family for label in evaluation.results["detectors"])
+
+
+def _detector_names(everything: Sequence[Scored]) -> list[naming.Name]:
+    """Labels, with the settings that were given. A value that the fit derived is no setting."""
+    params = defaultdict(list)
+    for scored in everything:
+        params[scored.label].append(scored.record["params"])
+    settings = []
+    for scored in everything:
+        record: Any = scored.record
+        # A value that every namesake ran with tells nothing apart, even if only one of them spelled it out.
+        given = {
+            key: value
+            for key, value in record.get("given", {}).items()
+            if any(other.get(key) != value for other in params[scored.label])
+        }
+        is_tuned = record.get("tuned", record["tuning"] is not None)
+        settings.append({"": record["name"], **given, "tuned": "" if is_tuned else None})
+    return naming.with_differences([(scored.label,) for scored in everything], settings)
+
+
+def _threshold_settings(scored: Scored) -> dict[str, Any]:
+    return {
+        "keep": scored.record["threshold"]["keep"],
+        "threshold from": scored.evaluation.results["calibration"]["on"],
+    }
+
+
+def _without_repeats(detectors: Sequence[Scored], names: dict[Scored, naming.Name]) -> list[Scored]:
+    kept: list[Scored] = []
+    for scored in detectors:
+        if not any(names[earlier] == names[scored] and scored.repeats(earlier) for earlier in kept):
+            kept.append(scored)
+    return kept
+
+
+def _by_name(detectors: Sequence[Scored], names: dict[Scored, naming.Name]) -> dict[str, Scored]:
+    """Where equal settings gave other figures, the later ones are named by their folder."""
+    by_name: dict[str, Scored] = {}
+    for scored in detectors:
+        name = names[scored]
+        if naming.spell(name) in by_name:
+            name += (f"in {scored.evaluation.name}",)
+        by_name[naming.spell(name)] = scored
+    return by_name

@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
 GROUP_COLOURS = {"many": COLOURS[0], "medium": COLOURS[2], "few": COLOURS[1]}
 GREY = "#77808c"
+INK = "#1c2430"
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,

@@ -1,151 +1,197 @@
-"""The paper's table, models by detectors, and its exports."""
+"""The tables that rank models and detectors."""
 
-import csv
-import io
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from tabulate import tabulate
-
-from ltood.reporting import text
-from ltood.reporting.runs import Comparison, Model, Spread, lookup
+from ltood.evaluation import bootstrap
+from ltood.reporting import notices, sentences
+from ltood.reporting.cells import MISSING, Cell, Table, from_columns, number, show, titles, with_best
+from ltood.reporting.comparison import Comparison, SeedGroup
+from ltood.reporting.paper import PaperRow
+from ltood.reporting.rows import MEAN, Part, Row
 
 FPR95 = "FPR95 is the share of ID images rejected when 95% of OOD is caught"
 FPR95_ID = "FPR95-ID is the share of OOD accepted when 95% of ID is kept"
-MISSING = "–"
-
-
-@dataclass
-class Cell:
-    value: str
-    second: str = ""
-    best: bool = False
-
-
-@dataclass
-class Table:
-    caption: str
-    header: list[str]
-    rows: list[list[Cell]]
-
-
-def show(value: float | Spread | None, digits: int = 2) -> str:
-    if isinstance(value, Spread):
-        return value.show(digits)
-    return MISSING if value is None else f"{value:.{digits}f}"
-
-
-def _column(values: list[Spread | None], rivals: list[Any] | None = None, digits: int = 2) -> list[Cell]:
-    """The largest is marked among rows that have the same entry in `rivals`, where there are several."""
-    rivals = rivals or [None] * len(values)
-    fields: dict[Any, list[float]] = defaultdict(list)
-    for value, rival in zip(values, rivals, strict=True):
-        fields[rival] += [value.mean] if value else []
-    return [
-        Cell(show(value, digits), best=bool(value and len(fields[rival]) > 1 and value.mean == max(fields[rival])))
-        for value, rival in zip(values, rivals, strict=True)
-    ]
+SEEDS = "± is the standard deviation over seeds."
 
 
 def main_table(comparison: Comparison) -> Table:
-    models, detectors = comparison.models, comparison.detectors
-    hardware = [model.hardware for model in models]
-    several = len(set(filter(None, hardware))) > 1
-    accuracy, les = _column([m.at("accuracy", "all") for m in models]), _column([m.at("les") for m in models], hardware)
-    rows = []
-    for i, model in enumerate(models):
-        cells = _column([model.at("detectors", label, "mean", "auroc") for label in detectors])
-        for label, cell in zip(detectors, cells, strict=True):
-            fpr = model.at("detectors", label, "mean", "fpr95")
-            cell.second = show(fpr) if fpr else ""
-        seconds = model.hours and model.over_seeds(lambda results: results["cost"]["train_seconds"])
-        rows.append(
-            [Cell(model.label), Cell(str(len(model.runs))), *cells, accuracy[i], Cell(show(seconds, 1)), les[i]]
-        )
-        rows[-1] += [Cell(model.hardware or MISSING)] * several
-    timed = "LES compares only on the same hardware" if several else f"Timed on {next(filter(None, hardware), None)}"
-    caption = (
-        f"{comparison.data['name']}: mean AUROC / FPR95 over the OOD sets, in percent. {FPR95}. "
-        "± is the standard deviation over seeds. Marked: each model's best detector, and the best accuracy and LES."
-    ) + (f" {timed}." if any(hardware) else "")
-    header = ["Model", "Seeds", *detectors, "Accuracy", "Seconds", "LES", *["Hardware"] * several]
-    return Table(caption, header, rows)
+    """The paper's table: models by detectors."""
+    groups = comparison.groups
+    hardware = [group.first.hardware for group in groups]
+    by_group = [_detector_cells(group, comparison.detectors) for group in groups]
+    header, rows = from_columns(
+        [
+            (Cell("Model"), [Cell(group.name) for group in groups]),
+            (Cell("Seeds"), [Cell(str(len(group.runs))) for group in groups]),
+            *zip(titles(*comparison.detectors), zip(*by_group, strict=True), strict=True),
+            (Cell("Accuracy"), with_best([group.accuracy() for group in groups])),
+            (Cell("Seconds"), [seconds_cell(group) for group in groups]),
+            (Cell("LES"), with_best([group.les for group in groups], hardware)),
+            (Cell("Hardware"), hardware_cells(groups)),
+        ]
+    )
+    caption = [f"{comparison.data['name']}, in percent.", sentences.sizes(groups[0].first)]
+    if any(group.figure(name, "auroc") for group in groups for name in group.detectors):
+        caption.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {FPR95}.")
+        caption.append("Marked: each model's best detector, and the best accuracy and LES.")
+    elif any(group.figure(name, "estimate/auroc") for group in groups for name in group.detectors):
+        caption.append("Each detector has an estimate of its AUROC.")
+    if any(len(group.runs) > 1 for group in groups):
+        caption.append(SEEDS)
+    caption += timing_sentences(groups)
+    return Table(" ".join(caption), header, rows, notices.verdicts(groups), notices.cautions(groups))
 
 
-def detector_table(model: Model) -> Table:
-    """One model's detectors against each OOD set and each group of classes."""
-    first = next(iter(model.runs[0].results["detectors"].values()))
-    columns = {"AUROC": ("mean", "auroc"), "FPR95": ("mean", "fpr95"), "FPR95-ID": ("mean", "fpr95_id")}
-    paths: list[tuple[str, tuple[str, ...]]] = [*columns.items()]
-    paths += [(f"{name} (mean)", ("ood_groups", name, "auroc")) for name in first["ood_groups"]]
-    paths += [(name, ("sets", name, "auroc")) for name in first["sets"]]
-    paths += [(f"{name}-shot", ("shots", name, "auroc")) for name in ("many", "few") if first["shots"][name]]
+def _detector_cells(group: SeedGroup, detectors: Sequence[str]) -> list[Cell]:
     cells = []
-    for _, path in paths:
-        values = [model.at("detectors", label, *path) for label in model.detectors]
-        cells.append(_column(values) if path[-1] == "auroc" else [Cell(show(value)) for value in values])
-    own = model.runs[0].results["own_detector"]
-    names = [Cell(label + " (own)" * (label == own)) for label in model.detectors]
-    caption = f"In percent; after the three means, AUROC by OOD set and by group of ID classes. {FPR95}; {FPR95_ID}."
-    return Table(
-        caption, ["Detector", *(name for name, _ in paths)], [list(row) for row in zip(names, *cells, strict=True)]
+    for name, cell in zip(detectors, with_best([group.figure(name, "auroc") for name in detectors]), strict=True):
+        if fpr := group.figure(name, "fpr95"):
+            cells.append(replace(cell, second=show(fpr)))
+        elif estimate := group.figure(name, "estimate/auroc"):
+            cells.append(_remarked(number(estimate, 1), "estimate"))
+        else:
+            cells.append(cell)
+    return cells
+
+
+def _remarked(cell: Cell, *remarks: str) -> Cell:
+    return replace(cell, remark=", ".join(filter(None, [cell.remark, *remarks])))
+
+
+def seconds_cell(group: SeedGroup) -> Cell:
+    remarks = {"stated": "stated", "excludes": "without pretraining", "cached_images": "features cached"}
+    cell = number(group.over_seeds(lambda run: run.cost["train_seconds"] or None), 1)
+    return _remarked(cell, *(text for key, text in remarks.items() if any(run.cost.get(key) for run in group.runs)))
+
+
+def hardware_cells(groups: Sequence[SeedGroup]) -> list[Cell]:
+    """Empty unless there are several kinds."""
+    several = len({group.first.hardware for group in groups} - {None}) > 1
+    return [Cell(group.first.hardware if several and group.first.hardware else MISSING) for group in groups]
+
+
+def timing_sentences(groups: Sequence[SeedGroup]) -> list[str]:
+    runs = [run for group in groups for run in group.runs if run.hardware]
+    measured = [run for run in runs if not run.cost.get("stated")]
+    found = []
+    if len({run.hardware for run in runs}) > 1:
+        found.append("LES compares only on the same hardware.")
+    elif measured:
+        found.append(f"Timed on {measured[0].hardware}.")
+    if stated := {str(run.hardware): None for run in runs if run not in measured}:
+        found.append(f"A stated cost is the user's figure for {' or '.join(stated)}; ltood did not measure it.")
+    sharing = {run.cost.get("shared_with", 0) for run in measured}
+    if len(sharing) > 1:
+        found.append(
+            f"Between {min(sharing)} and {max(sharing)} other runs shared the machine, so costs differ for that too."
+        )
+    elif any(sharing):
+        found.append(f"Up to {sentences.counted(max(sharing), 'other run')} shared the machine with each.")
+    return found
+
+
+def _detector_names(group: SeedGroup) -> list[Cell]:
+    own = group.first.results["own_detector"]
+    return [Cell(f"{name} (own)" if name == own else name) for name in group.detectors]
+
+
+def detector_table(group: SeedGroup) -> Table | None:
+    """One model's detectors against each OOD set and each group of classes. None without an OOD set."""
+    if not any(group.figure(name, "auroc") for name in group.detectors):
+        return None
+    parts: dict[Part, Row] = {}
+    for run in group.runs:
+        for scored in run.detectors.values():
+            parts |= scored.rows
+    columns = [(Cell("Detector"), _detector_names(group))]
+    columns.append((Cell("AUROC"), with_best([group.figure(name, "auroc") for name in group.detectors])))
+    for title, key in {"FPR95": "fpr95", "FPR95-ID": "fpr95_id", "OSCR": "oscr"}.items():
+        columns.append((Cell(title), [number(group.figure(name, key)) for name in group.detectors]))
+    for kind, pattern in {"ood_groups": "{} (mean)", "sets": "{}", "shots": "{}-shot"}.items():
+        for part, row in parts.items():
+            if part.kind == kind and part != Part("shots", "medium"):
+                images = row.id_images if kind == "shots" else row.ood_images
+                cells = with_best([group.figure(name, "auroc", part) for name in group.detectors])
+                columns.append((Cell(pattern.format(part.name), remark=f"n={images:,}"), cells))
+    caption = (
+        f"{group.name}, in percent. The means over the OOD sets are followed by the AUROC on each set and for groups "
+        f"of ID classes, with the number of images. {sentences.sizes(group.first)} {FPR95}; {FPR95_ID}."
     )
+    return Table(caption, *from_columns(columns), notices.verdicts([group]), notices.cautions([group]))
 
 
-def threshold_table(points: dict[str, dict[str, Any]], calibration: dict[str, Any]) -> Table:
-    """Who is rejected at each detector's threshold."""
+_ESTIMATES = {
+    "classes left out": "Some known classes were left out in turn to play the unknown, and the spread is the standard "
+    "deviation over those turns.",
+    "ood_val": "They come from val against ood_val, and the spread is the standard error.",
+}
+
+
+def estimate_table(group: SeedGroup) -> Table | None:
+    """None where nothing was estimated."""
+    estimates = [scored.record["estimate"] for run in group.runs for scored in run.detectors.values()]
+    ways = dict.fromkeys(_ESTIMATES[estimate["on"]] for estimate in estimates if estimate)
+    if not ways:
+        return None
+    rows = []
+    for name in group.detectors:
+        figures = [group.figure(name, f"estimate/{key}") for key in ("auroc", "spread", "far_auroc")]
+        if figures[0]:
+            remark = "default" if name == group.first.default_detector else ""
+            rows.append([Cell(name, remark=remark), *(number(figure, 1) for figure in figures)])
+    caption = (
+        f"These are estimates in percent, made with no test image. {' '.join(ways)} "
+        "Far OOD is made-up images that resemble no class. 50 is guessing, and 100 is perfect."
+    )
+    return Table(caption, titles("Detector", "Estimated AUROC", "Spread", "Estimated far OOD"), rows)
+
+
+def interval_table(group: SeedGroup) -> Table | None:
+    """For the detectors that every seed has. None without an OOD set."""
+    aurocs = {name: group.figure(name, "auroc") for name in group.detectors}
+    means = {name: auroc.mean for name, auroc in aurocs.items() if auroc and auroc.seeds == auroc.all_seeds}
+    if not means:
+        return None
+    draws = bootstrap.resampled_auroc([{name: run.detectors[name].scores for name in means} for run in group.runs])
+    ranked = sorted(means, key=lambda name: -means[name])
+    best = ranked[0]
+    rows = []
+    for name in ranked:
+        gap = means[best] - means[name]
+        low, high = bootstrap.interval(draws[best] - draws[name], gap)
+        behind = [show(gap), _span(low, high), "yes" if low > 0 else "unclear"]
+        own = [name, show(means[name]), _span(*bootstrap.interval(draws[name], means[name]))]
+        rows.append(titles(*own, *([MISSING] * len(behind) if name == best else behind)))
+    sizes = group.first.detectors[best].rows[MEAN]
+    caption = (
+        f"Behind is the gap to {best}. The 95% intervals come from {bootstrap.DRAWS} paired resamples of "
+        f"{sizes.id_images:,} ID and {sentences.counted(sizes.ood_images, 'OOD image')}. They show the luck of the "
+        "test sets, not of training, and are not corrected for the number of comparisons."
+    )
+    if len(means) < len(aurocs):
+        caption += " Detectors that only some seeds have are not compared here."
+    return Table(caption, titles("Detector", "AUROC", "Interval", "Behind", "Interval", "Differs"), rows)
+
+
+def _span(low: float, high: float) -> str:
+    return f"{low:.2f} to {high:.2f}"
+
+
+def paper_table(paper: Sequence[PaperRow]) -> Table:
+    rows = []
+    for row in paper:
+        detectors = [Cell(*cell.split("/")[:2]) for cell in row.cells.values()]  # type: ignore[arg-type]
+        rows.append([Cell(row.name), *detectors, number(row.accuracy), number(row.les)])
+    caption = (
+        "AUROC / FPR95 as printed by Peng, Chen and Gu (arXiv 2605.17799), not measured here. Their OOD sets, hardware "
+        "and FPR95 convention are not stated, so these rows give context and no ranking."
+    )
+    return Table(caption, titles("Model", *paper[0].cells, "Accuracy", "LES"), rows)
+
+
+def threshold_table(points: dict[str, Any], calibration: dict[str, Any]) -> Table:
     groups = ("all", "many", "medium", "few")
-    rows = [
-        [Cell(label), *(Cell(show(p["id_rejected"][g], 1)) for g in groups), Cell(show(p["ood_recall"]["mean"], 1))]
-        for label, p in points.items()
-    ]
-    count, keep = calibration["images"], next(iter(points.values()))["keep"]
-    caption = f"In percent. The threshold keeps {keep:g}% of " + (
-        f"{count} val images; the rates are on the test sets."
-        if calibration["on"] == "val"
-        else f"{count} test images, since there is no held-out val; the ID rates are on the other half of the test set."
-    )
-    return Table(caption, ["Detector", "ID rejected", "many", "medium", "few-shot", "OOD caught"], rows)
-
-
-def _lines(table: Table, escape: Any, bold: str) -> list[list[str]]:
-    def render(cell: Cell) -> str:
-        value = bold % escape(cell.value) if cell.best else escape(cell.value)
-        return f"{value} / {escape(cell.second)}" if cell.second else value
-
-    return [[escape(name) for name in table.header], *([render(cell) for cell in row] for row in table.rows)]
-
-
-def markdown(table: Table) -> str:
-    body = tabulate(_lines(table, text.for_markdown, "**%s**"), "firstrow", "github", disable_numparse=True)
-    return f"{body}\n\n{text.for_markdown(table.caption)}\n"
-
-
-def latex(table: Table) -> str:
-    body = tabulate(_lines(table, text.for_latex, r"\textbf{%s}"), "firstrow", "latex_raw", disable_numparse=True)
-    return f"\\begin{{table}}\n\\centering\n\\caption{{{text.for_latex(table.caption)}}}\n{body}\n\\end{{table}}\n"
-
-
-METRICS = ("auroc", "fpr95", "fpr95_id", "aupr_in", "aupr_out")
-
-
-def tidy_csv(comparison: Comparison) -> str:
-    """A row for each run, detector and OOD set, at full precision."""
-    buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    about = {
-        "seed": ("seed",),
-        "accuracy": ("accuracy", "all"),
-        "train_seconds": ("cost", "train_seconds"),
-        "les": ("les",),
-    }
-    writer.writerow(["data", "model", "run", "hardware", "detector", "ood_set", *METRICS, *about])
-    for model in comparison.models:
-        for run in model.runs:
-            for label, record in run.results["detectors"].items():
-                for name, row in [("mean", record["mean"]), *record["sets"].items()]:
-                    names = (comparison.data["name"], model.label, run.results["name"], run.hardware or "", label, name)
-                    numbers = [*(row[key] for key in METRICS), *(lookup(run.results, *p) for p in about.values())]
-                    writer.writerow([*map(text.for_csv, names), *numbers])
-    return buffer.getvalue()
+    rows = [[Cell(label), *(number(p["id_rejected"][g], 1) for g in groups)] for label, p in points.items()]
+    return Table("In percent.", titles("Detector", "ID rejected", "many", "medium", "few-shot"), rows)

@@ -1,58 +1,76 @@
 """Results as a person reads them in a terminal."""
 
-from typing import Any
-
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from ltood.reporting import tables
-from ltood.reporting.runs import Model, Run
-from ltood.reporting.tables import Table, show
+from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.results import OperatingPoint
+from ltood.reporting import decisions, notices, sentences, tables
+from ltood.reporting.cells import Cell, Table, show
+from ltood.reporting.comparison import SeedGroup, compare
 
 
-def _print(*parts: Any) -> None:
-    Console(markup=False, emoji=False, highlight=False, soft_wrap=True).print(*parts)
+def _say(*lines: str, style: str = "") -> None:
+    for line in lines:
+        Console(emoji=False, highlight=False, soft_wrap=True).print(Text(line, style))
+
+
+def _text(cell: Cell) -> Text:
+    return Text(cell.value + cell.after_value, "bold" if cell.best else "")
+
+
+def _draw(table: Table) -> None:
+    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, title in enumerate(table.header):
+        heading = Text(f"{title.value}\n{title.remark}" if title.remark else title.value)
+        drawn.add_column(heading, justify="right" if place else "left", no_wrap=True)
+    for row in table.rows:
+        drawn.add_row(*map(_text, row))
+    console = Console(width=10_000)  # a narrow terminal may wrap a line, but must not cut a number short
+    console.print()
+    console.print(drawn)
+    _say(table.caption)
+
+
+def _say_verdicts(verdicts: list[str]) -> None:
+    _say(*(f"\n{verdict}" for verdict in verdicts), style="bold red")
+
+
+def _say_cautions(cautions: list[str]) -> None:
+    _say(*(f"Note: {caution}" for caution in cautions), style="yellow")
 
 
 def print_table(table: Table) -> None:
-    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for i, name in enumerate(table.header):
-        drawn.add_column(Text(name), justify="right" if i else "left", no_wrap=True)
-    for row in table.rows:
-        drawn.add_row(*(Text(c.value + (f" / {c.second}" if c.second else ""), "bold" * c.best) for c in row))
-    console = Console(width=1000)  # a narrow terminal may wrap a line, but must not cut a number short
-    console.print()
-    console.print(drawn)
-    _print(table.caption)
+    _say_verdicts(table.verdicts)
+    _draw(table)
+    _say_cautions(table.cautions)
 
 
-def print_run(run: Run) -> None:
-    results = run.results
-    print_table(tables.detector_table(Model("", [run])))
-    default = results["default_detector"]
-    print_table(tables.threshold_table({default: results["detectors"][default]["threshold"]}, results["calibration"]))
-    accuracy = results["accuracy"]
-    groups = ", ".join(f"{group} {show(accuracy[group])}" for group in ("many", "medium", "few"))
-    _print(f"\n{results['method']} on {results['data']['name']}: accuracy {show(accuracy['all'])} ({groups})")
-    _print(cost_sentence(run))
-    for label, record in results["detectors"].items():
-        if tuning := record["tuning"]:
-            _print(f"Tuned {label} on val and ood_val: {tuning['chosen'] or 'the defaults'}")
-    for label, reason in results["skipped"].items():
-        _print(f"Skipped {label}: {reason}.")
-    for warning in results["warnings"]:
-        _print(Text(f"Warning: {warning}", "yellow"))
+def print_run(group: SeedGroup) -> None:
+    """A group of one run, as `train` and `evaluate` end."""
+    run = group.first
+    default = run.detectors[run.default_detector]
+    _say_verdicts(notices.verdicts([group]))
+    measured = tables.detector_table(group)
+    threshold = decisions.threshold_table(run.default_detector, default, default.record["threshold"])
+    for table in filter(None, [measured, tables.estimate_table(group), threshold]):
+        _draw(table)
+    accuracy = run.results["accuracy"]
+    shots = ", ".join(f"{classes} {show(accuracy[classes])}" for classes in ("many", "medium", "few"))
+    _say(f"\n{group.name} on {run.results['data']['name']}: accuracy {show(accuracy['all'])} ({shots})")
+    if not measured:
+        _say(sentences.sizes(run))
+    if reason := run.results["default_reason"]:
+        _say(reason)
+    _say(sentences.cost(run), *sentences.record(run.results))
+    _say_cautions(notices.cautions([group]))
 
 
-def cost_sentence(run: Run) -> str:
-    cost, best, les = run.results["cost"], run.results["best"], run.results["les"]
-    if not run.hardware:
-        return "The training cost is not known, so there is no LES; --train_seconds supplies one."
-    sentence = f"Trained for {cost['train_seconds']:.1f} s on {run.hardware}"
-    if cost.get("excludes"):
-        return f"{sentence}, from {cost['excludes']}, whose cost is not known: no LES."
-    return f"{sentence}: " + (
-        f"LES {les:.2f}, with {best['detector']}." if best else "no LES without one of the paper's six scores."
-    )
+def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoint) -> None:
+    """What a detector's threshold did to the run's images, as `predict` begins."""
+    [group] = compare([folder])[0].groups
+    _say_verdicts(notices.verdicts([group]))
+    _draw(decisions.threshold_table(label, group.first.detectors[label], operating_point))
+    _say_cautions(notices.cautions([group]))

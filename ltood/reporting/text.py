@@ -1,9 +1,11 @@
-"""Users' names in CSV, Markdown and LaTeX, where they must stay text."""
+"""Text from elsewhere, made safe to write: users' names in CSV, Markdown and LaTeX, and W&B's messages."""
 
+import os
 import re
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "–": "--"}
+_LATEX |= {"≤": r"$\leq$"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
@@ -19,3 +21,11 @@ def for_latex(text: str) -> str:
 def for_markdown(text: str) -> str:
     # An underscore inside a word is no emphasis, and is common in names.
     return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def without_key(message: object) -> str:
+    """The message, with anything that looks like a W&B key starred out."""
+    text = str(message)
+    if key := os.environ.get("WANDB_API_KEY"):
+        text = text.replace(key, "***")
+    return re.sub(r"wandb_v\d_\w+|\b[0-9a-f]{40}\b", "***", text)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import shlex
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,18 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image
 
 from ltood import files
-from ltood.evaluation.results import device_hours
 from ltood.progress import note
-from ltood.reporting.figures import run_charts
-from ltood.reporting.html import cost_charts
-from ltood.reporting.runs import Run, compare
-from ltood.reporting.style import render
-from ltood.reporting.tables import METRICS
+from ltood.reporting import decisions, flat
+from ltood.reporting.comparison import Comparison
+from ltood.reporting.rows import METRICS
+from ltood.reporting.text import without_key
+
+__all__ = ["SafeWandbLogger", "Tracking", "has_credentials", "is_wandb", "log_run", "without_key"]
 
 
 @dataclass
@@ -49,37 +49,41 @@ class Tracking:
         return os.environ.get("WANDB_MODE", "auto").replace("dryrun", "offline") if self.mode == "auto" else self.mode
 
 
-def without_key(message: object) -> str:
-    text, key = str(message), os.environ.get("WANDB_API_KEY")
-    return re.sub(r"wandb_v\d_\w+|\b[0-9a-f]{40}\b", "***", text.replace(key, "***") if key else text)
-
-
 def has_credentials() -> bool:
     import wandb
 
     return bool(wandb.login(prompt=False, verify=False))
 
 
-class _Absent:
-    """Stands in for the run once W&B has failed."""
-
-
 class SafeWandbLogger(WandbLogger):
-    """Lightning's logger, except that a failure turns the logging off and leaves the run going."""
+    """Lightning's logger, except that a failure turns the logging off and leaves the training going.
+
+    It logs from `start` until `finish`, and does nothing outside them.
+    """
 
     def __init__(self, tracking: Tracking, folder: Path) -> None:
-        project = tracking.project or os.environ.get("WANDB_PROJECT", "ltood")
-        options = {"entity": tracking.entity, "group": tracking.group, "tags": tracking.tags or None}
-        super().__init__(tracking.name or folder.absolute().name, folder, project=project, **options)  # type: ignore[arg-type]
-        del self._wandb_init["anonymous"]  # wandb warns about it, even as None
-        self.folder, self.mode, self.failed = folder, tracking.chosen_mode(), False
+        self.project = tracking.project or os.environ.get("WANDB_PROJECT", "ltood")
+        super().__init__(save_dir=folder, project=self.project)
+        self.tracking = tracking
+        self.folder = Path(folder)
+        self.mode = tracking.chosen_mode()
+        self.run: Any = None
+        self.failed = False
+
+    @property
+    def is_logging(self) -> bool:
+        return self.run is not None and not self.failed
 
     @property
     def experiment(self) -> Any:
-        return _Absent() if self.failed or self._experiment is None else self._experiment
+        return self.run if self.is_logging else DummyLogger().experiment
+
+    @property
+    def version(self) -> str | None:
+        return self.run.id if self.run else None
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def _guarded(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -89,16 +93,12 @@ class SafeWandbLogger(WandbLogger):
 
     @rank_zero_only
     def start(self, config: dict[str, Any]) -> None:
-        """A resumed run keeps its id, so online it continues the same W&B run."""
-        with self.guarded():
+        """Open the W&B run: online if that is wanted and works, and else offline."""
+        with self._guarded():
             import wandb
 
             # In a parent's W&B service, a failed online start would block the offline run of the same id.
             os.environ.pop("WANDB_SERVICE", None)
-            file = self.folder / "wandb" / "run_id"
-            if not file.exists():
-                files.write(file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-            self._wandb_init |= {"id": file.read_text(), "settings": wandb.Settings(console="off", silent=True)}
             try:
                 online = self.mode != "offline" and has_credentials()
                 if self.mode == "online" and not online:
@@ -109,70 +109,102 @@ class SafeWandbLogger(WandbLogger):
                 wandb.teardown()
                 self._open("offline")
             if self.mode == "online":
-                note(f"W&B: {self.experiment.url}")
+                note(f"W&B: {self.run.url}")
         self.log_hyperparams(config)
 
-    def _open(self, mode: str) -> None:
+    def _open(self, mode: Literal["online", "offline"]) -> None:
+        """Every attempt at a training has the same id, and so continues the same W&B run.
+
+        An offline attempt records `resume` too. Without it, `wandb sync` lets each attempt replace the one before.
+        """
+        import wandb
+
+        id_file = self.folder / "wandb" / "run_id"
+        if not id_file.exists():
+            files.write(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
         self.mode = mode
-        self._wandb_init |= {"mode": mode, "resume": "allow" if mode == "online" else None}
-        _ = super().experiment
+        self.run = wandb.init(
+            id=id_file.read_text(),
+            resume="allow",
+            mode=mode,
+            dir=self.folder,
+            project=self.project,
+            entity=self.tracking.entity,
+            name=self.tracking.name or self.folder.absolute().name,
+            group=self.tracking.group,
+            tags=self.tracking.tags or None,
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self.run.define_metric("trainer/global_step")
+        self.run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
 
     def log_hyperparams(self, params: Any) -> None:
-        with self.guarded():
-            super().log_hyperparams(params)
+        if self.is_logging:
+            with self._guarded():
+                super().log_hyperparams(params)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        with self.guarded():
-            super().log_metrics(metrics, step)
+        if self.is_logging:
+            with self._guarded():
+                super().log_metrics(metrics, step)
 
     @rank_zero_only
     def finish(self, exit_code: int) -> None:
-        if self._experiment is None:
+        if self.run is None:
             return
-        with self.guarded():
-            self._experiment.finish(exit_code)
+        with self._guarded():
+            self.run.finish(exit_code)
+        self.run = None
         if self.mode == "offline" and not exit_code:
-            runs = " ".join(shlex.quote(str(run)) for run in sorted((self.folder / "wandb").glob("offline-run-*")))
-            note(f"W&B logged offline. To upload: wandb login && wandb sync {runs}")
+            attempts = sorted((self.folder / "wandb").glob("offline-run-*"))
+            note(f"W&B logged offline. To upload: wandb login && wandb sync {shlex.join(map(str, attempts))}")
 
 
-def summary(results: dict[str, Any]) -> dict[str, Any]:
-    """The flat keys that train.py and evaluate.py both log. A value that is not known is left out."""
-    cost, best = results["cost"], results["best"] or {}
-    flat = {"les": results["les"], "best/auroc": best.get("auroc"), "best/detector": best.get("detector")}
-    flat |= {f"cost/{key}": cost[key] for key in ("train_seconds", "devices", "device_name")}
-    flat["cost/device_hours"] = device_hours(cost)
-    flat |= {f"accuracy/{group}": value for group, value in results["accuracy"].items()}
-    for label, record in results["detectors"].items():
-        flat |= {f"{label}/{key}": value for key, value in record["mean"].items()}
-        for kind in ("sets", "ood_groups", "shots"):
-            for name, row in record[kind].items():
-                flat |= {f"{label}/{kind}/{name}/{key}": value for key, value in (row or {}).items()}
-        flat[f"{label}/id_rejected"] = record["threshold"]["id_rejected"]["all"]
-        flat[f"{label}/ood_recall"] = record["threshold"]["ood_recall"]["mean"]
-    return {key: value for key, value in flat.items() if value is not None}
+def is_wandb(logger: Logger) -> bool:
+    return isinstance(logger, WandbLogger)
 
 
-def log_run(logger: WandbLogger, run: Run) -> None:
-    if getattr(logger, "failed", False):
-        return
-    try:
-        import wandb
+def log_run(logger: Logger, comparison: Comparison, step: int) -> None:
+    """Log the one run of `comparison`. Any logger gets its numbers, and W&B also its words, tables and figures."""
+    summary = flat.summary(comparison.groups[0].first)
+    if not isinstance(logger, WandbLogger):
+        logger.log_metrics({key: float(value) for key, value in summary.items() if not isinstance(value, str)}, step)
+        logger.save()
+    elif not isinstance(logger, SafeWandbLogger) or logger.is_logging:
+        _log_to_wandb(logger.experiment, comparison, summary)
 
-        results, experiment = run.results, logger.experiment
-        identity = {"method": results["method"], "dataset": results["data"]["name"], "data_id": results["data"]["id"]}
-        experiment.config.update(identity | {"hardware": run.hardware or "unknown"}, allow_val_change=True)
-        experiment.summary.update(summary(results))
-        rows = [
-            [label, name, *(row[key] for key in METRICS)]
-            for label, record in results["detectors"].items()
-            for name, row in [("mean", record["mean"]), *record["sets"].items()]
-        ]
-        media: dict[str, Any] = {"results": wandb.Table(["detector", "ood_set", *METRICS], rows)}
-        for chart in cost_charts(compare([run])[0], ()) + run_charts(run):
-            media[f"figures/{chart.key}"] = wandb.Image(
-                Image.open(io.BytesIO(render(chart, "png"))), caption=chart.title
-            )
-        experiment.log(media)
-    except Exception as error:
-        note(f"W&B failed ({without_key(error)}). The results are kept in {run.folder}.")
+
+def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, Any]) -> None:
+    import wandb
+
+    from ltood.reporting.cost_figure import cost_charts
+    from ltood.reporting.figures import run_charts
+    from ltood.reporting.style import render
+
+    [group] = comparison.groups
+    run = group.first
+    identity = {
+        "method": group.name,  # it says so if the run stopped early, which keeps it off its method's curve
+        "dataset": comparison.data["name"],
+        "data_id": comparison.data["id"],
+        "hardware": run.hardware or "unknown",
+    }
+    experiment.config.update(identity, allow_val_change=True)
+    experiment.summary.update(summary)
+    records = flat.records(comparison)
+    columns = ["detector", "ood_set", *METRICS, "id_images", "ood_images"]
+    tables = {
+        "results": wandb.Table(columns, [[record[key] for key in columns] for record in records]),
+        "classes": wandb.Table(list(decisions.ClassRow._fields), [list(row) for row in decisions.class_rows(run)]),
+    }
+    for key, table in {"keep": decisions.keep_table(run), "confusions": decisions.confusion_table(run.results)}.items():
+        if table:
+            header, *rows = ([cell.value + cell.after_value for cell in row] for row in [table.header, *table.rows])
+            tables[key] = wandb.Table(header, rows)
+    # A line plot reads only the history, so the run's point on its method's curve goes there too.
+    experiment.log(tables | {key: summary[key] for key in ("cost/device_hours", "best/auroc") if key in summary})
+    figures = {}
+    for chart in cost_charts(comparison) + run_charts(run):
+        image = Image.open(io.BytesIO(render(chart, "png")))
+        figures[f"figures/{chart.key}"] = wandb.Image(image, caption=chart.title)
+    experiment.log(figures)

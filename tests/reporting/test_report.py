@@ -1,52 +1,27 @@
 import csv
-import json
 import os
 import re
 import shutil
 
 import numpy as np
 import pytest
+from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import roc_curve
 
 from ltood.evaluation.thresholds import Scores
-from ltood.reporting import tables
-from ltood.reporting.cost_figure import pareto_front
+from ltood.reporting import decisions, export, tables
+from ltood.reporting.comparison import compare
+from ltood.reporting.cost_figure import cost_charts, pareto_front
 from ltood.reporting.figures import mean_roc
 from ltood.reporting.paper import paper_rows
-from ltood.reporting.runs import Run, compare
-from tests.support import ltood_in_process, results
+from ltood.reporting.publish import publish
+from ltood.reporting.terminal import print_threshold
+from tests.reporting.folders import CLASSES, as_text, made, stored
+from tests.support import ltood_in_process, python
 
 HOSTILE = "=<script>alert(1)</script> & $x_{$|\\input"
-
-
-def variant(run, model_id, seconds=36, hardware="GPU A", data="one", **changes):
-    found = results(run) | {"model_id": model_id} | changes
-    found["cost"] |= {"train_seconds": seconds, "device_name": hardware}
-    found["data"]["id"] = data
-    return found
-
-
-def test_seeds_share_a_row_and_other_data_or_hardware_do_not(run):
-    def made(model_id, les, **changes):
-        return Run(run, variant(run, model_id, les=les, **changes))
-
-    first, second = compare(
-        [
-            made("a", 1.0),
-            made("b", 2.0),
-            made("b", 2.0),  # the same weights again
-            made("c", 3.0, method="oe", recipe="oe"),
-            made("d", 9.0, hardware="GPU B", name="fast"),
-            made("e", 9.0, data="two"),
-        ]
-    )
-    table = tables.main_table(first)
-    assert [[row[0].value, row[1].value, row[-2].value, row[-2].best] for row in table.rows] == [
-        ["pc_erm (demo)", "2", "1.50 ± 0.71", False],
-        ["oe", "1", "3.00", True],
-        ["pc_erm (fast)", "1", "9.00", False],
-    ]
-    assert table.header[-1] == "Hardware" and len(first.by_hardware()) == 2 and len(second.models) == 1
+VERDICT = "No detector tells known images from unknown ones."
+ESTIMATE = {"on": "classes left out", "auroc": 87.14, "spread": 4.26, "far_auroc": 99.31}
 
 
 def test_the_pareto_front():
@@ -67,39 +42,152 @@ def test_the_papers_rows():
     assert (row.name, row.auroc, row.accuracy, round(60 * row.hours)) == ("PC-ERM", 78.35, 51.91, 4)
 
 
+def test_every_view_carries_the_verdict_the_copies_the_warnings_and_an_early_stop(tmp_path, capsys):
+    folder = made(
+        tmp_path / "run",
+        data={"left_out": {"test": {"train": 305}, "val": {"train": 2}}},
+        warnings=["Near chance."],
+        verdict=VERDICT,
+        progress={"steps": 9, "planned_steps": 80},
+    )
+    options = ["--output", tmp_path / "r.html", "--export", tmp_path, "--figures", "svg"]
+    assert ltood_in_process("report", folder, *options) == 0
+    printed = [capsys.readouterr().out]
+    publish(folder, [], 0)
+    printed.append(capsys.readouterr().out)
+    print_threshold(folder, "hpm", folder.scores["hpm"].operating_point(90))
+    printed.append(capsys.readouterr().out)
+    assert all(view.split("\n")[1] == VERDICT for view in printed)
+    written = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".html", ".md", ".tex", ".csv")]
+    assert len(written) == 11
+    for view in printed + written:
+        for said in (VERDICT, "copies", "307 images; 305 in test", "Near chance.", "stopped early at step 9 of 80"):
+            assert said in view
+        assert "354" in view or "Test images" in view
+
+
+def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measurements(tmp_path, capsys):
+    folder = made(
+        tmp_path,
+        ood_images=0,
+        detectors={"msp": {"estimate": ESTIMATE}},
+        data={"tested_on": "cross-validation"},
+        calibration={"on": "cross-validation", "images": 354},
+        cost={"excludes": "dinov2", "cached_images": 1200},
+        default_reason="It has the best estimate.",
+        evidence={"summary": "The first BatchNorm fits."},
+    )
+    publish(folder, [], 0)
+    out, err = capsys.readouterr()
+    assert "failed" not in err
+    for view in (out, folder.report_file.read_text()):
+        for said in ("Estimated AUROC", "87.1", "4.3", "99.3", "It has the best estimate.", "BatchNorm fits"):
+            assert said in view
+        for said in ("There is no test set", "by construction", "no OOD set", "36.0 s", "1,200 training images"):
+            assert said in view
+        assert "FPR95" not in view and "None" not in view and "LES is" not in view
+    assert ltood_in_process("report", folder, "--output", tmp_path / "r.html", "--export", tmp_path / "ex") == 0
+    [row] = csv.DictReader((tmp_path / "ex/table.csv").read_text().splitlines())
+    assert (row["auroc"], row["estimate/auroc"], row["tested_on"]) == ("", "87.14", "cross-validation")
+    assert "87.1 (estimate)" in (tmp_path / "ex/table.md").read_text()
+
+
+def test_classes_confusions_and_choices_of_keep(tmp_path):
+    run = compare([made(tmp_path)])[0].groups[0].first
+    scores = stored().scores["hpm"]
+    ranked = np.sort(scores.calibration)
+    rejected = scores.test > ranked[int(np.ceil(0.95 * (len(ranked) + 1))) - 1]
+    rates = {name: 100 * rejected[scores.labels == label].mean() for label, name in enumerate(CLASSES)}
+    rows = as_text(decisions.class_table(run))
+    assert {row["Class"]: row["Rejected"] for row in rows} == {name: f"{rate:.1f}" for name, rate in rates.items()}
+    assert rows[0]["Class"] == max(rates, key=rates.get)
+    [kiwi] = [row for row in rows if row["Class"] == "kiwi"]
+    assert (kiwi["Training images"], kiwi["Test images"], kiwi["Accuracy"]) == ("14", "52", "61.5")
+    assert as_text(decisions.confusion_table(run.results)) == [
+        {"Class": "kiwi", "Taken for": "fig", "Images": "17 of 52"}
+    ]
+
+    keeps = {row["Keep"]: row for row in as_text(decisions.keep_table(run))}
+    assert keeps["95 (this run)"]["Most often rejected"].startswith(rows[0]["Class"])
+    threshold = ranked[int(np.ceil(0.8 * (len(ranked) + 1))) - 1]
+    assert keeps["80"]["ID rejected"] == f"{100 * np.mean(scores.test > threshold):.1f}"
+    assert keeps["80"]["OOD caught"] == f"{100 * np.mean(scores.ood['digits'] > threshold):.1f}"
+
+
+def test_one_ood_image_has_its_size_and_a_wide_interval_beside_it(tmp_path):
+    [group] = compare([made(tmp_path, ood_images=1)])[0].groups
+    assert "digits (n=1)" in export.markdown(tables.detector_table(group))
+    low, high = map(float, tables.interval_table(group).rows[0][2].value.split(" to "))
+    assert high - low > 70
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_a_stated_cost_is_not_called_measured(is_stated, tmp_path):
+    [comparison] = compare([made(tmp_path, cost={"stated": is_stated})])
+    [chart] = cost_charts(comparison)
+    legend = [entry.get_text() for entry in chart.figure.legends[0].get_texts()]
+    table = export.markdown(tables.main_table(comparison))
+    assert ("Measured here" in legend) == ("Timed on" in table) == ("36.0 (stated)" not in table) == (not is_stated)
+
+
+def test_a_fault_in_drawing_or_in_one_logger_costs_nothing_else(tmp_path, monkeypatch, capsys):
+    def fail(*args):
+        raise RuntimeError("no\nfont")
+
+    monkeypatch.setattr("ltood.reporting.publish.write_report", fail)
+    broken, working = (CSVLogger(tmp_path, name) for name in ("broken", "working"))
+    broken.log_metrics = fail
+    publish(made(tmp_path / "run", auroc=71.5), [broken, working], 3)
+    out, err = capsys.readouterr()
+    assert [line.partition(" The results")[0] for line in err.splitlines()] == [
+        "Drawing the report failed (no font).",
+        "Logging to CSVLogger failed (no font).",
+    ]
+    assert "71.50" in out and "Report:" not in out
+    [logged] = csv.DictReader((tmp_path / "working/version_0/metrics.csv").read_text().splitlines())
+    assert (logged["hpm/auroc"], logged["step"]) == ("71.5", "3")
+
+
+def test_a_report_needs_neither_torch_nor_lightning(tmp_path):
+    code = "import sys, ltood.cli; status = ltood.cli.run('report', sys.argv[1:]); "
+    code += "print(status, {'torch', 'lightning'} & set(sys.modules))"
+    _, output = python("-c", code, stored(), "--output", tmp_path / "r.html")
+    assert output.endswith("0 set()\n"), output
+
+
 @pytest.fixture(scope="module")
-def report(run, tmp_path_factory):
+def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    for name, changes in {
-        "a": {"warnings": ["Of all."]},
-        "b": {"seconds": 40, "warnings": ["Of all.", "Of one."]},
-        "c": {"seconds": 300, "method": HOSTILE, "recipe": "x", "warnings": ["Of all."]},
-    }.items():
-        shutil.copytree(run, folder / "runs" / name, ignore=shutil.ignore_patterns("wandb", "*.ckpt", "detectors"))
-        (folder / "runs" / name / "results.json").write_text(json.dumps(variant(run, name, **changes)))
-    mistakes = json.loads((run / "mistakes.json").read_text())
+    geometry = stored().results["geometry"]
+    made(folder / "runs/a", seed=0, warnings=["Of all.", "Of a method."], geometry=geometry)
+    made(folder / "runs/b", seed=1, warnings=["Of all.", "Of a method.", "Of one."], cost={"train_seconds": 40})
+    hostile = made(folder / "runs/c", method=HOSTILE, warnings=["Of all."], data={"classes": [HOSTILE] * 7})
+    mistakes = stored().read_mistakes()
     mistakes["rejected"][0] |= {"file": '"><script>alert(2)</script>', "caption": HOSTILE}
-    (folder / "runs/c/mistakes.json").write_text(json.dumps(mistakes))
+    hostile.write_mistakes(mistakes)
     (folder / "runs/unfinished").mkdir()
     options = ["--output", folder / "report.html", "--export", folder, "--paper", "cifar10_lt"]
     assert ltood_in_process("report", *sorted((folder / "runs").iterdir()), *options) == 0
     return folder
 
 
-def test_a_warning_stands_once_and_names_its_models_unless_all_have_it(report):
-    assert re.findall('"notice">(.*Of .*)</p>', (report / "report.html").read_text()) == ["Of all.", "pc_erm: Of one."]
+def test_a_warning_stands_once_and_names_its_runs_unless_all_have_it(report):
+    found = re.findall('"notice">(.*Of .*)</p>', (report / "report.html").read_text())
+    assert found == ["Of all.", "pc_erm: Of a method.", "b: Of one."]
 
 
-def test_exports_keep_names_as_text_and_the_page_works_in_a_browser(report, run):
+def test_exports_keep_names_as_text(report):
     assert r"=\textless{}script\textgreater{}" in (latex := (report / "table.tex").read_text())
     assert r"\& \$x\_\{\$\textbar{}\textbackslash{}input" in latex and r"\textbf{" in latex
     assert r"=\<script\>alert(1)\</script\> \& \$x\_{\$\|\\input" in (report / "table.md").read_text()
     row = list(csv.DictReader((report / "table.csv").read_text().splitlines()))[-1]
     assert row["model"] == f"'{HOSTILE}"
-    assert float(row["auroc"]) == results(run)["detectors"][row["detector"]]["sets"][row["ood_set"]]["auroc"]
+    assert float(row["auroc"]) == stored().results["detectors"]["hpm"]["sets"][row["ood_set"]]["auroc"]
     assert (report / "cost.pdf").read_bytes().startswith(b"%PDF") and len(list(report.glob("01-*/*.pdf"))) == 6
     assert "<script" not in (report / "report.html").read_text()
 
+
+def test_the_page_works_in_a_browser(report):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser and not os.environ.get("CI"):
         pytest.skip("no Chromium on PATH")
@@ -113,7 +201,7 @@ def test_exports_keep_names_as_text_and_the_page_works_in_a_browser(report, run)
         for summary in page.locator("summary").all():
             summary.click()
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.locator(".charts img").count() == 12 and page.locator(".gallery img").count() > 4
+        assert page.locator(".charts img").count() == 9 and page.locator(".gallery img").count() > 4
         assert HOSTILE in page.locator("table").first.inner_text()
         assert "not measured here" in page.locator("section").last.inner_text()
         for width in (1366, 375):

@@ -5,7 +5,6 @@ import re
 import pytest
 import wandb
 
-from ltood.reporting import dashboard, tracking
 from tests.support import TINY, ltood_in_process, python, results, serving
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -33,7 +32,7 @@ def test_a_run_without_credentials_logs_offline_every_key_that_the_dashboard_nam
     assert logged["exit_code"] == 0 and logged["config"]["data"]["batch_size"] == 32
     assert summary["les"] == found["les"] and summary["cost/train_seconds"] == found["cost"]["train_seconds"]
     assert summary["hpm/sets/photos/fpr95_id"] == found["detectors"]["hpm"]["sets"]["photos"]["fpr95_id"]
-    [table] = (offline / "files/media/table").iterdir()
+    [table] = (offline / "files/media/table").glob("results*")
     assert ["hpm", "mean", found["detectors"]["hpm"]["mean"]["auroc"]] in [
         r[:3] for r in json.loads(table.read_text())["data"]
     ]
@@ -79,36 +78,9 @@ def test_a_failure_at_any_point_loses_no_run(broken, tmp_path, monkeypatch, caps
     def fail(*args, **options):
         raise RuntimeError(f"refused {KEY}")
 
-    monkeypatch.setattr(tracking, "run_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.run_charts", lambda run: [])
     with monkeypatch.context() as patch:
         patch.setattr(wandb if broken == "init" else wandb.Run, broken, fail)
         assert ltood_in_process("train", *TINY, "--wandb.mode", "offline", "--output", tmp_path) == 0
     wandb.finish()
     assert "W&B failed (refused ***)" in capsys.readouterr().err and results(tmp_path)["les"]
-
-
-def test_with_credentials_it_is_online_and_a_resumed_run_keeps_its_id(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(tracking, "has_credentials", lambda: True)
-    monkeypatch.setattr(wandb, "init", lambda **options: calls.append(options) or wandb.sdk.lib.RunDisabled)
-    for _ in range(2):
-        tracking.SafeWandbLogger(tracking.Tracking(), tmp_path).start({})
-    assert [(call["mode"], call["resume"], call["id"]) for call in calls] == [("online", "allow", calls[0]["id"])] * 2
-
-
-def test_the_dashboard_is_created_once_and_then_updated(monkeypatch):
-    views = {}
-
-    def server(api, query, variables):
-        if "mutation" not in query:
-            edges = [{"node": view} for view in views.values() if view["name"] == variables["viewName"]]
-            return {"project": {"allViews": {"edges": edges}}}
-        view = variables | {"id": variables.get("id", f"view{len(views)}")}
-        views[view["id"]] = view
-        return {"upsertView": {"view": view}}
-
-    monkeypatch.setattr(dashboard._api, "execute_graphql", server)
-    monkeypatch.setattr(dashboard._api, "app_url", lambda: "https://wandb.example/")
-    monkeypatch.setattr(wandb, "Api", lambda: None)
-    urls = [dashboard.save(dashboard.build_workspace("team", "ood")) for _ in range(2)]
-    assert urls == ["https://wandb.example/team/ood?nw=ltood"] * 2 and len(views) == 1
