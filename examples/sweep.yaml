@@ -8,6 +8,8 @@ parameters:
   methods:
     values: [pc_erm, erm, oe, pascl, pascl_no_oe, eat, eat_no_oe, cocl, cocl_no_oe, adaptod, adaptod_no_oe,
              patt, patt_no_oe, logitnorm, godin]
+  vary:  # one budget a run, so that each method has a curve of cost against AUROC
+    values: [trainer.max_epochs=50, trainer.max_epochs=200]
   seeds:
     values: [0, 1, 2]
 command:

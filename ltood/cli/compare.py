@@ -1,55 +1,59 @@
 """ltood compare"""
 
 import argparse
-import subprocess
 import sys
 from pathlib import Path
 
-from ltood.cli import ALREADY_FINISHED, report
-from ltood.cli.configs import find_config, shipped
+from ltood.cli import report
+from ltood.cli.study_grid import Job, Study, shipped_methods
+from ltood.cli.study_runner import run_jobs
+from ltood.cli.study_slots import share_machine
 from ltood.cli.usage import COMMANDS
-from ltood.errors import unknown
+from ltood.errors import require
 
 
-def _overlay(method: str, known: list[str]) -> str:
-    if method in known:
-        return f"methods/{method}"
-    if not method.endswith((".yaml", ".yml")):
-        raise unknown("method", method, known)
-    return str(find_config(method))
-
-
-def main(args: list[str]) -> int:
-    known = [name.removeprefix("methods/") for name in shipped() if name.startswith("methods/")]
+def _parser() -> argparse.ArgumentParser:
     epilog = "Other options go to `ltood train`, after each method's overlay. Finished runs are skipped."
     parser = argparse.ArgumentParser(
         "ltood compare", description=COMMANDS["compare"], epilog=epilog, allow_abbrev=False
     )
-    parser.add_argument("--config", action="append", required=True, help="the data recipe; may be repeated")
-    parser.add_argument(
-        "--methods", nargs="+", required=True, help=f"all, overlay files, or some of: {', '.join(known)}"
-    )
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="(0)")
-    parser.add_argument("--output", type=Path, required=True, help="the folder for the runs and report.html")
-    parser.add_argument("--no_report", action="store_true", help="only train, as a sweep's agents do")
-    options, rest = parser.parse_known_args(args)
-    recipe = [part for name in options.config for part in ("--config", str(find_config(name)))]
-    methods = [name for name in known if "/" not in name] if options.methods == ["all"] else options.methods
-    overlays = {method: _overlay(method, known) for method in methods}
+    add = parser.add_argument
+    add("--config", action="append", required=True, help="the data recipe; may be repeated")
+    methods = f"all, overlay files, a plug-in's methods, or some of: {', '.join(shipped_methods())}"
+    add("--methods", nargs="+", default=[], help=f"{methods} (the config's own)")
+    add("--seeds", nargs="+", type=int, default=[0], help="(0)")
+    add("--vary", action="append", default=[], metavar="KEY=A,B", help="an option of train and its values; repeatable")
+    add("--parallel", type=int, metavar="N", help="runs at a time, each on its own GPU or cores (one a GPU, or 1)")
+    add("--shard", metavar="I/N", help="of N equal parts of the study, train only part I, from 0; for array jobs")
+    add("--plugin", action="append", default=[], metavar="FILE", help="your detectors, methods or backbones")
+    add("--output", type=Path, required=True, help="the folder for the runs and report.html")
+    add("--no_report", action="store_true", help="only train, as a sweep's agents do")
+    add("--dry_run", action="store_true", help="print each run's command and train nothing")
+    return parser
 
-    finished, failed = list[str](), list[str]()
-    jobs = [(method, seed) for seed in options.seeds for method in overlays]
-    for i, (method, seed) in enumerate(jobs, 1):
-        run = options.output / f"{method.removesuffix('.yaml').replace('/', '_').strip('._')}-seed{seed}"
-        print(f"\n[{i}/{len(jobs)}] {run}", flush=True)
-        # A process each: no run inherits another's warm caches, or its failure.
-        train = [*recipe, "--config", overlays[method], *rest, "--seed_everything", str(seed), "--output", str(run)]
-        status = subprocess.run([sys.executable, "-m", "ltood", "train", *train]).returncode
-        if status == ALREADY_FINISHED:
-            print("Skipped.")
-        (finished if status in (0, ALREADY_FINISHED) else failed).append(str(run))
-    if finished and not options.no_report:
-        report.main([*finished, "--output", str(options.output / "report.html")])
+
+def _shard(jobs: list[Job], text: str) -> list[Job]:
+    part, _, parts = text.partition("/")
+    is_valid = part.isdecimal() and parts.isdecimal() and int(part) < int(parts)
+    require(is_valid, f"--shard must be I/N with I from 0 to N - 1, such as 0/4, and not {text}")
+    return jobs[int(part) :: int(parts)]
+
+
+def main(args: list[str]) -> int:
+    options, train_args = _parser().parse_known_args(args)
+    study = Study(options.config, options.methods, options.seeds, options.vary, options.plugin, train_args)
+    jobs = study.jobs(options.output)
+    if options.shard:
+        jobs = _shard(jobs, options.shard)
+    if options.dry_run:
+        for job in jobs:
+            print(job.command_line)
+        return 0
+    failed = run_jobs(jobs, share_machine(jobs, options.parallel), options.output / "logs")
+    finished = [str(job.folder.absolute()) for job in jobs if job not in failed]
+    if finished and not options.no_report and not options.shard:
+        report.main([*finished, f"--output={options.output / 'report.html'}"])
     if failed:
-        print(f"error: {len(failed)} of {len(jobs)} runs failed: {', '.join(failed)}", file=sys.stderr)
+        folders = ", ".join(str(job.folder) for job in failed)
+        print(f"error: {len(failed)} of {len(jobs)} runs failed: {folders}", file=sys.stderr)
     return 1 if failed else 0

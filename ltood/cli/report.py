@@ -26,10 +26,11 @@ def main(args: list[str]) -> None:
     )
 
     from ltood.reporting.comparison import compare
+    from ltood.reporting.curves import curve_tables
     from ltood.reporting.export import export
     from ltood.reporting.html import write_report
     from ltood.reporting.runs import find_folders
-    from ltood.reporting.tables import main_table
+    from ltood.reporting.tables import main_table, study_table
     from ltood.reporting.terminal import print_table
 
     comparisons = compare(find_folders(options.runs))
@@ -37,6 +38,8 @@ def main(args: list[str]) -> None:
     write_report(comparisons, output, paper)
     if options.export:
         export(comparisons, options.export, options.figures, paper)
+    print_table(study_table(comparisons) or main_table(comparisons[0]))
     for comparison in comparisons:
-        print_table(main_table(comparison))
+        for table in curve_tables(comparison):
+            print_table(table)
     print(f"\nReport: {output}")

@@ -35,6 +35,9 @@ class Table:
     cautions: list[str] = field(default_factory=list)
 
 
+Column = tuple[Cell, list[Cell]]  # the title, and a cell for each row
+
+
 def titles(*names: str) -> list[Cell]:
     return [Cell(name) for name in names]
 
@@ -70,7 +73,7 @@ def with_best(values: Sequence[Spread | None], contests: Sequence[Hashable] | No
     ]
 
 
-def from_columns(columns: Sequence[tuple[Cell, Sequence[Cell]]]) -> tuple[list[Cell], list[list[Cell]]]:
+def from_columns(columns: Sequence[Column]) -> tuple[list[Cell], list[list[Cell]]]:
     """The header and the rows, without the columns in which nothing is known."""
     filled = [(title, cells) for title, cells in columns if any(cell.value != MISSING for cell in cells)]
     return [title for title, _ in filled], [list(row) for row in zip(*(cells for _, cells in filled), strict=True)]

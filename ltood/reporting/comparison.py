@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ltood.evaluation.folder import RunFolder
-from ltood.evaluation.results import DataRecord, device_hours, stopped_early
+from ltood.evaluation.results import DataRecord, Results, device_hours, stopped_early
 from ltood.reporting import naming
 from ltood.reporting.rows import MEAN, Part
 from ltood.reporting.runs import Evaluation, Run, merged_runs, named_evaluations
@@ -77,10 +77,6 @@ class Comparison:
     data: DataRecord
     groups: list[SeedGroup]
 
-    @property
-    def detectors(self) -> list[str]:
-        return list(dict.fromkeys(name for group in self.groups for name in group.detectors))
-
     def by_hardware(self) -> dict[str, list[SeedGroup]]:
         """The groups whose whole cost is known. Times compare only within one of these."""
         timed = defaultdict(list)
@@ -94,17 +90,19 @@ def compare(folders: Sequence[RunFolder]) -> list[Comparison]:
     """One comparison for each collection of images."""
     evaluations = named_evaluations(folders)
     newer = [one.results["data"] for one in evaluations if one.results["format"] > 1]
-    successors = {data["format1_id"]: data["id"] for data in newer}
-    by_data = defaultdict(list)
-    for evaluation in evaluations:
-        data_id = evaluation.results["data"]["id"]
-        by_data[successors.get(data_id, data_id) if evaluation.results["format"] == 1 else data_id].append(evaluation)
+    successors = {data["format1_id"]: data["id"] for data in newer if data["format1_id"]}
+    data_ids = [_data_id(one.results, successors) for one in evaluations]
     comparisons = []
-    for same_data in by_data.values():
-        newest = max(same_data, key=lambda evaluation: evaluation.results["format"])
-        seeds = _seeds(merged_runs(same_data))
+    for runs in merged_runs(evaluations, data_ids).values():
+        newest = max(runs, key=lambda run: run.results["format"])
+        seeds = sorted(_seeds(runs), key=lambda group: not group[0].uses_outliers)  # as the paper groups them
         comparisons.append(Comparison(newest.results["data"], list(map(SeedGroup, _names(seeds), seeds))))
     return comparisons
+
+
+def _data_id(results: Results, successors: dict[str, str]) -> str:
+    own = results["data"]["id"]
+    return successors.get(own, own) if results["format"] == 1 else own
 
 
 def _training(run: Run) -> Hashable:

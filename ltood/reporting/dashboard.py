@@ -1,4 +1,4 @@
-"""The saved W&B workspace. Its panels name only keys that `tracking.summary` and the training log."""
+"""The saved W&B workspace. Its panels name only keys that `flat.summary` and the training log."""
 
 from typing import Any
 
@@ -16,29 +16,51 @@ def _bars(title: str, keys: list[str]) -> Any:
 
 
 def _cost(title: str, key: str) -> Any:
-    legend = "${config:method} on ${config:dataset}, ${config:hardware}"
-    x, y = wr.SummaryMetric("cost/device_hours"), wr.SummaryMetric(key)
-    return wr.ScatterPlot(title=title, x=x, y=y, log_x=True, legend_template=legend)
+    """A point for each run, and a line for the best AUROC that each cost has bought."""
+    return wr.ScatterPlot(
+        title=title,
+        x=wr.SummaryMetric("cost/device_hours"),
+        y=wr.SummaryMetric(key),
+        log_x=True,
+        running_ymax=True,
+        legend_template="${config:method} on ${config:dataset}, ${config:hardware}",
+    )
+
+
+def _curves() -> Any:
+    """Each run logs one point, and grouping joins those of a method."""
+    return wr.LinePlot(
+        title="Each method's budgets, joined",
+        x="cost/device_hours",
+        y=["best/auroc"],
+        log_x=True,
+        aggregate=True,
+        groupby=wr.Config("method"),
+        groupby_aggfunc="mean",
+        legend_position="south",
+    )
 
 
 def build_workspace(entity: str, project: str) -> Any:
+    groups = ("all", "many", "medium", "few")
     sections = {
         "Cost against AUROC": [
             _cost("Device-hours against the best of the paper's six scores", "best/auroc"),
+            _curves(),
             _cost("Device-hours against HPM", "hpm/auroc"),
             _bars("LES (compare within one data set and hardware)", ["les"]),
+            _bars("Best AUROC, also of models with no comparable cost", ["best/auroc"]),
         ],
         "Detectors": [
             _bars("Mean AUROC", [f"{name}/auroc" for name in DEFAULT]),
             _bars("FPR95: ID rejected when 95% of OOD is caught", [f"{name}/fpr95" for name in DEFAULT]),
             wr.WeavePanelSummaryTable(table_name="results"),
         ],
-        "Tail classes": [
-            *(
-                _bars(f"ID rejected by {name} (%)", [f"{name}/shots/{g}/rejected" for g in ("many", "medium", "few")])
-                for name in ("fusion", "hpm")
-            ),
-            _bars("Accuracy", [f"accuracy/{group}" for group in ("all", "many", "medium", "few")]),
+        "Classes": [
+            _bars("ID rejected by the default detector (%)", [f"default/{group}/rejected" for group in groups]),
+            _bars("The most often rejected class (%)", ["default/worst_class_rejected"]),
+            _bars("Accuracy", [f"accuracy/{group}" for group in groups]),
+            *(wr.WeavePanelSummaryTable(table_name=name) for name in ("classes", "keep")),
         ],
         "Training": [
             wr.LinePlot(title=key, x="epoch", y=[key])
@@ -49,7 +71,8 @@ def build_workspace(entity: str, project: str) -> Any:
     runs = ws.RunsetSettings(
         order=[ws.Ordering(ws.Summary("les"), ascending=False)],
         # Not grouped: a group would be one point, and would average runs of different recipes.
-        pinned_columns=[f"config:{key}.value" for key in ("dataset", "method", "hardware")] + ["summary:les"],
+        pinned_columns=[f"config:{key}.value" for key in ("dataset", "method", "hardware")]
+        + ["summary:les", "summary:stopped_early"],
     )
     panels = [ws.Section(name=name, panels=panels, is_open=True) for name, panels in sections.items()]
     return ws.Workspace(entity=entity, project=project, name="ltood", sections=panels, runset_settings=runs)

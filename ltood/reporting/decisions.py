@@ -8,14 +8,14 @@ import numpy as np
 from ltood.data.longtail import shot_groups
 from ltood.evaluation.results import OperatingPoint, Results
 from ltood.reporting import sentences
-from ltood.reporting.cells import Cell, Table, from_columns, number, titles
+from ltood.reporting.cells import Cell, Column, Table, from_columns, number, titles
 from ltood.reporting.runs import Run, Scored
 
 KEEPS = (80, 90, 95, 98, 99)
 MOST_CONFUSIONS = 8
 
 
-def _rate_columns(scored: Scored, points: Sequence[OperatingPoint]) -> list[tuple[Cell, list[Cell]]]:
+def _rate_columns(scored: Scored, points: Sequence[OperatingPoint]) -> list[Column]:
     """The rates of thresholds that were all rated on the images of `scored`."""
     scores = scored.scores
     labels = scores.labels[scores.rated]
@@ -27,7 +27,7 @@ def _rate_columns(scored: Scored, points: Sequence[OperatingPoint]) -> list[tupl
         columns.append((title, [number(point["id_rejected"][group], 1) for point in points]))
     outliers = sum(map(len, scores.outliers().values()))
     caught = [number(point["ood_recall"]["mean"], 1) for point in points]
-    return [*columns, (Cell("OOD caught", remark=f"n={outliers:,}"), caught)]
+    return [(Cell("OOD caught", remark=f"n={outliers:,}"), caught), *columns]
 
 
 def _caption(scored: Scored) -> str:

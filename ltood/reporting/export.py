@@ -16,6 +16,7 @@ from ltood.reporting import decisions, notices, tables, text
 from ltood.reporting.cells import Cell, Table
 from ltood.reporting.comparison import Comparison, SeedGroup
 from ltood.reporting.cost_figure import cost_charts
+from ltood.reporting.curves import curve_tables
 from ltood.reporting.figures import run_charts
 from ltood.reporting.flat import records
 from ltood.reporting.paper import PaperRow
@@ -62,8 +63,13 @@ def _write_table(folder: Path, name: str, table: Table) -> None:
     files.write(folder / f"{name}.tex", latex(table))
 
 
+def _on_its_own(table: Table, groups: Sequence[SeedGroup], subject: str = "") -> Table:
+    """In a file of its own, a table has to say what the rest of the report says about it."""
+    caption = f"{subject} {table.caption}".strip()
+    return replace(table, caption=caption, verdicts=notices.verdicts(groups), cautions=notices.cautions(groups))
+
+
 def _tables_of(group: SeedGroup) -> Iterator[tuple[str, Table]]:
-    """Each goes to a file of its own, so each says which run it is of, and carries the cautions."""
     if detectors := tables.detector_table(group):
         yield "detectors", detectors
     one_run = f"{group.name}, run {group.first.name}."
@@ -73,17 +79,24 @@ def _tables_of(group: SeedGroup) -> Iterator[tuple[str, Table]]:
         ("classes", one_run, decisions.class_table(group.first)),
     ]:
         if table:
-            said = {"verdicts": notices.verdicts([group]), "cautions": notices.cautions([group])}
-            yield name, replace(table, caption=f"{subject} {table.caption}", **said)  # type: ignore[arg-type]
+            yield name, _on_its_own(table, [group], subject)
 
 
 def export(comparisons: list[Comparison], folder: Path, kind: str, paper: Sequence[PaperRow] = ()) -> None:
-    """With several data sets, each gets a sub-folder. `kind` is the figures' file format."""
+    """With several data sets, each gets a sub-folder, and the table at the top holds them all.
+
+    `kind` is the figures' file format.
+    """
+    if study := tables.study_table(comparisons):
+        _write_table(folder, "table", study)
+        files.write(folder / "table.csv", csv_text([line for one in comparisons for line in records(one)]))
     for comparison in comparisons:
         data = comparison.data
         here = folder if len(comparisons) == 1 else folder / f"{_slug(data['name'])}-{_slug(data['id'])}"
         _write_table(here, "table", tables.main_table(comparison))
         files.write(here / "table.csv", csv_text(records(comparison)))
+        for place, table in enumerate(curve_tables(comparison), 1):
+            _write_table(here, f"curves{place if place > 1 else ''}", _on_its_own(table, comparison.groups))
         for place, chart in enumerate(cost_charts(comparison, paper), 1):
             files.write(here / f"cost{place if place > 1 else ''}.{kind}", render(chart, kind))
         for place, group in enumerate(progress(comparison.groups, "Exporting"), 1):

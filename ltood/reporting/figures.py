@@ -9,7 +9,7 @@ from ltood.data.longtail import shot_groups
 from ltood.evaluation.thresholds import Scores
 from ltood.reporting.rows import MEAN
 from ltood.reporting.runs import Run
-from ltood.reporting.style import GREY, GROUP_COLOURS, Chart, log_scale, new_axes, styled
+from ltood.reporting.style import GREY, GROUP_COLOURS, Chart, legend_above, log_scale, new_axes, styled
 
 MOST_CURVES = 8
 
@@ -59,14 +59,14 @@ def _histograms(label: str, scores: Scores, threshold: float) -> Chart:
     groups = {name: scores.test[mask[scores.labels]] for name, mask in shot_groups(scores.counts).items()}
     shown = [name for name in ("many", "few") if len(groups[name])] or ["medium"]
     series = [("OOD", outliers, GREY)] if len(outliers) else []
-    series += [(f"ID, {name}-shot", groups[name], GROUP_COLOURS[name]) for name in shown]
+    series += [(f"{name}-shot ID", groups[name], GROUP_COLOURS[name]) for name in shown]
     for name, values, colour in series:
         density = np.histogram(values, edges)[0] / max(len(values), 1) / np.diff(edges)
         axes.stairs(
             density, edges, label=name, color=colour, fill=name == "OOD", alpha=0.35 if name == "OOD" else 1, lw=1.3
         )
     axes.axvline(threshold, color="black", ls="--", lw=0.8, label="Threshold")
-    axes.legend(loc="upper right")
+    legend_above(axes)
     return Chart("scores", "Scores", "Images to the right of the threshold are rejected.", figure)
 
 
@@ -79,7 +79,7 @@ def _by_class_size(axes: Axes, values: Any, counts: np.ndarray) -> None:
     log_scale(axes, "x", np.log10(counts.max() / counts[counts > 0].min()))
     axes.set_xlim(counts[counts > 0].min() / 1.6, counts.max() * 1.6)
     if axes.collections:
-        axes.legend(handletextpad=0.1)
+        legend_above(axes)
 
 
 def _rejection(label: str, scores: Scores, threshold: float) -> Chart:

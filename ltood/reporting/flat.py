@@ -43,6 +43,7 @@ def records(comparison: Comparison) -> list[dict[str, Any]]:
                         "cost_stated": run.cost.get("stated", False),
                         "cost_excludes": run.cost.get("excludes"),
                         "warnings": _warnings(results),
+                        "data_id": comparison.data["id"],
                     }
                     found.append(record | row.figures)
     return found

@@ -36,7 +36,8 @@ def render_page(template_name: str, **values: Any) -> str:
 def write_report(comparisons: list[Comparison], path: Path, paper: Sequence[PaperRow] = ()) -> None:
     sections = [_section(comparison, paper) for comparison in comparisons]
     paper_table = tables.paper_table(paper) if paper else None
-    files.write(path, render_page("report.html", sections=sections, paper=paper_table))
+    study = tables.study_table(comparisons)
+    files.write(path, render_page("report.html", sections=sections, study=study, paper=paper_table))
 
 
 def _section(comparison: Comparison, paper: Sequence[PaperRow]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def short_keys(keys: Sequence[str]) -> dict[str, str]:
     return {key: word if uses[word] == 1 else key for key, word in last.items()}
 
 
-def _telling_keys(settings: Sequence[Settings]) -> list[str]:
+def telling_keys(settings: Sequence[Settings]) -> list[str]:
     """All keys that differ; of many, only those that it takes to tell the settings apart."""
     keys = differing_keys(settings)
     if len(keys) <= MOST_DETAILS:
@@ -82,7 +82,7 @@ def with_differences(names: Sequence[Name], settings: Sequence[Settings | None])
             namesakes[name][place] = own
     longer = list(names)
     for by_place in namesakes.values():
-        words = short_keys(_telling_keys(list(by_place.values())))
+        words = short_keys(telling_keys(list(by_place.values())))
         for place, own in by_place.items():
             details = [f"{word} {show_value(own[key])}" for key, word in words.items() if own.get(key) is not None]
             longer[place] += tuple(detail.strip() for detail in details)

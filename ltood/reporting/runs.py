@@ -62,7 +62,7 @@ class Run:
 
     Attributes:
         evaluations: The one that knows most about the training comes first, and speaks for the run.
-        detectors: By names that mean the same settings in every run on these images.
+        detectors: By names that mean the same settings in every run of the report.
     """
 
     evaluations: list[Evaluation]
@@ -93,6 +93,12 @@ class Run:
     def hardware(self) -> str | None:
         cost = self.cost
         return f"{cost['devices']} × {cost['device_name'] or 'an unnamed device'}" if cost["train_seconds"] else None
+
+    @property
+    def uses_outliers(self) -> bool | None:
+        """Whether it was trained with auxiliary outliers. None for a model that was trained elsewhere."""
+        settings = self.results["settings"]
+        return None if settings is None else "data.aux" in settings
 
     @property
     def best(self) -> Best | None:
@@ -150,20 +156,24 @@ def named_evaluations(folders: Sequence[RunFolder]) -> list[Evaluation]:
     return list(map(Evaluation, naming.folder_names(list(by_path)), by_path.values()))
 
 
-def merged_runs(evaluations: Sequence[Evaluation]) -> list[Run]:
-    """The runs among evaluations on the same images."""
+def merged_runs(evaluations: Sequence[Evaluation], data_ids: Sequence[str]) -> dict[str, list[Run]]:
+    """The runs on each collection of images. `data_ids` says which one each evaluation is on."""
     by_weights = defaultdict(list)
-    for evaluation in evaluations:
-        by_weights[_weights(evaluation.results)].append(evaluation)
+    for evaluation, data_id in zip(evaluations, data_ids, strict=True):
+        by_weights[data_id, _weights(evaluation.results)].append(evaluation)
     families = [sorted(family, key=_knowledge, reverse=True) for family in by_weights.values()]
-    everything = [scored for family in families for scored in _detectors_of(family)]
+    by_family = [list(_detectors_of(family)) for family in families]
+    everything = [scored for detectors in by_family for scored in detectors]
     names = dict(zip(everything, _detector_names(everything), strict=True))
-    kept = [_without_repeats([one for one in everything if one.evaluation in family], names) for family in families]
+    kept = [_without_repeats(detectors, names) for detectors in by_family]
     # AUROC does not depend on the threshold, so that enters a name only where one run holds several.
     doubled = {name for run in kept for name, count in Counter(names[one] for one in run).items() if count > 1}
     thresholds = [_threshold_settings(one) if names[one] in doubled else None for one in everything]
     names = dict(zip(everything, naming.with_differences(list(names.values()), thresholds), strict=True))
-    return [Run(family, _by_name(run, names)) for family, run in zip(families, kept, strict=True)]
+    runs = defaultdict(list)
+    for (data_id, _), family, detectors in zip(by_weights, families, kept, strict=True):
+        runs[data_id].append(Run(family, _by_name(detectors, names)))
+    return runs
 
 
 def _weights(results: Results) -> Hashable:

@@ -70,12 +70,12 @@ def cautions(results: Results) -> list[str]:
         found.append(f"There is no test set. Accuracy and every other ID figure are on {_IMAGES[data['tested_on']]}.")
     if total := copies_left_out(data):
         parts = [
-            f"{count:,} in {name} (of {original})"
+            f"{count:,} in {name} that {'repeats' if count == 1 else 'repeat'} {original}"
             for name, by_original in data["left_out"].items()
             for original, count in by_original.items()
             if count
         ]
-        found.append(f"Left out as copies of other sets' images: {counted(total, 'image')}; {listed(parts)}.")
+        found.append(f"The figures leave out copies of other sets' images, {total:,} in all: {listed(parts)}.")
     return found + results["warnings"]
 
 

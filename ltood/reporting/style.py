@@ -49,8 +49,13 @@ def styled() -> Iterator[None]:
 
 def new_axes(x: str, y: str, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Figure, Axes]:
     figure = Figure(size)
-    figure.subplots_adjust(0.68 / size[0], 0.48 / size[1], 1 - 0.12 / size[0], 1 - 0.14 / size[1])
+    figure.subplots_adjust(0.68 / size[0], 0.48 / size[1], 1 - 0.12 / size[0], 1 - 0.28 / size[1])
     return figure, figure.add_subplot(xlabel=x, ylabel=y)
+
+
+def legend_above(axes: Axes) -> None:
+    """In one line over the axes, where it covers no point."""
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderaxespad=0, columnspacing=1, handlelength=1)
 
 
 def log_scale(axes: Axes, which: str, decades: float = 3) -> None:

@@ -1,47 +1,113 @@
 """The tables that rank models and detectors."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ltood.evaluation import bootstrap
-from ltood.reporting import notices, sentences
-from ltood.reporting.cells import MISSING, Cell, Table, from_columns, number, show, titles, with_best
+from ltood.evaluation.results import DataRecord, stopped_early
+from ltood.reporting import naming, notices, sentences
+from ltood.reporting.cells import MISSING, Cell, Column, Table, from_columns, number, show, titles, with_best
 from ltood.reporting.comparison import Comparison, SeedGroup
 from ltood.reporting.paper import PaperRow
 from ltood.reporting.rows import MEAN, Part, Row
 
 FPR95 = "FPR95 is the share of ID images rejected when 95% of OOD is caught"
 FPR95_ID = "FPR95-ID is the share of OOD accepted when 95% of ID is kept"
-SEEDS = "± is the standard deviation over seeds."
 
 
 def main_table(comparison: Comparison) -> Table:
     """The paper's table: models by detectors."""
     groups = comparison.groups
-    hardware = [group.first.hardware for group in groups]
-    by_group = [_detector_cells(group, comparison.detectors) for group in groups]
-    header, rows = from_columns(
-        [
-            (Cell("Model"), [Cell(group.name) for group in groups]),
-            (Cell("Seeds"), [Cell(str(len(group.runs))) for group in groups]),
-            *zip(titles(*comparison.detectors), zip(*by_group, strict=True), strict=True),
-            (Cell("Accuracy"), with_best([group.accuracy() for group in groups])),
-            (Cell("Seconds"), [seconds_cell(group) for group in groups]),
-            (Cell("LES"), with_best([group.les for group in groups], hardware)),
-            (Cell("Hardware"), hardware_cells(groups)),
-        ]
-    )
-    caption = [f"{comparison.data['name']}, in percent.", sentences.sizes(groups[0].first)]
+    columns = _model_columns(groups) + _result_columns(groups, [comparison.data["id"]] * len(groups))
+    caption = [f"{comparison.data['name']}, in percent.", sentences.sizes(groups[0].first), *_explanations(groups)]
+    return Table(" ".join(caption), *from_columns(columns), notices.verdicts(groups), notices.cautions(groups))
+
+
+def study_table(comparisons: Sequence[Comparison]) -> Table | None:
+    """The main tables of several collections of images as one, such as a data set at three imbalances."""
+    if len(comparisons) < 2:
+        return None
+    groups = [group for comparison in comparisons for group in comparison.groups]
+    data = [comparison.data for comparison in comparisons for _ in comparison.groups]
+    names = dict(zip((comparison.data["id"] for comparison in comparisons), _data_names(comparisons), strict=True))
+    columns = [
+        *_model_columns(groups),
+        (Cell("Data"), [Cell(names[one["id"]]) for one in data]),
+        (Cell("Imbalance"), [Cell(_imbalance(one)) for one in data]),
+        *_result_columns(groups, [one["id"] for one in data]),
+    ]
+    caption = ["In percent. Imbalance is the largest class over the smallest. Only rows on the same data are ranked."]
+    verdicts = []
+    cautions = []
+    for comparison in comparisons:
+        name = names[comparison.data["id"]]
+        caption.append(f"{name}: {sentences.sizes(comparison.groups[0].first)}")
+        verdicts += [f"{name}: {verdict}" for verdict in notices.verdicts(comparison.groups)]
+        cautions += [f"{name}: {caution}" for caution in notices.cautions(comparison.groups)]
+    return Table(" ".join(caption + _explanations(groups)), *from_columns(columns), verdicts, cautions)
+
+
+def _imbalance(data: DataRecord) -> str:
+    counts = [count for count in data["class_counts"] if count]
+    return f"{round(max(counts) / min(counts), 1):g}"
+
+
+def _data_names(comparisons: Sequence[Comparison]) -> list[str]:
+    names: list[naming.Name] = [(comparison.data["name"],) for comparison in comparisons]
+    names = naming.with_differences(names, [{"imbalance": _imbalance(one.data)} for one in comparisons])
+    names = naming.with_differences(names, [{"data": one.data["id"]} for one in comparisons])
+    return [naming.spell(name) for name in names]
+
+
+def _model_columns(groups: Sequence[SeedGroup]) -> list[Column]:
+    """Which training each row is: its name, whether it saw outliers, and the settings that the study varied."""
+    columns = [
+        (Cell("Model"), [Cell(group.name) for group in groups]),
+        (Cell("Seeds"), [Cell(str(len(group.runs))) for group in groups]),
+    ]
+    exposures = [group.first.uses_outliers for group in groups]
+    if any(exposures):
+        columns.append((Cell("Outliers"), [Cell({True: "yes", False: "no", None: MISSING}[one]) for one in exposures]))
+    by_method = defaultdict(list)
+    for group in groups:
+        if settings := group.first.results["settings"]:
+            by_method[group.first.results["method"]].append(settings)
+    varied = dict.fromkeys(key for family in by_method.values() for key in naming.telling_keys(family))
+    for key, word in naming.short_keys(list(varied)).items():
+        values = [(group.first.results["settings"] or {}).get(key) for group in groups]
+        columns.append((Cell(word), [Cell(MISSING if value is None else naming.show_value(value)) for value in values]))
+    return columns
+
+
+def _result_columns(groups: Sequence[SeedGroup], data_ids: Sequence[str]) -> list[Column]:
+    detectors = list(dict.fromkeys(name for group in groups for name in group.detectors))
+    by_group = [_detector_cells(group, detectors) for group in groups]
+    # Stopping early always raises LES, so a run that did takes no part in that contest.
+    les_contests = [
+        group if stopped_early(group.first.results["progress"]) else (data_id, group.first.hardware)
+        for group, data_id in zip(groups, data_ids, strict=True)
+    ]
+    return [
+        *((Cell(name), [cells[place] for cells in by_group]) for place, name in enumerate(detectors)),
+        (Cell("Accuracy"), with_best([group.accuracy() for group in groups], data_ids)),
+        (Cell("Seconds"), [seconds_cell(group) for group in groups]),
+        (Cell("LES"), with_best([group.les for group in groups], les_contests)),
+        (Cell("Hardware"), _hardware_cells(groups)),
+    ]
+
+
+def _explanations(groups: Sequence[SeedGroup]) -> list[str]:
+    found = []
     if any(group.figure(name, "auroc") for group in groups for name in group.detectors):
-        caption.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {FPR95}.")
-        caption.append("Marked: each model's best detector, and the best accuracy and LES.")
+        found.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {FPR95}.")
+        found.append("Marked: each model's best detector, and the best accuracy and LES.")
     elif any(group.figure(name, "estimate/auroc") for group in groups for name in group.detectors):
-        caption.append("Each detector has an estimate of its AUROC.")
+        found.append("Each detector has an estimate of its AUROC.")
     if any(len(group.runs) > 1 for group in groups):
-        caption.append(SEEDS)
-    caption += timing_sentences(groups)
-    return Table(" ".join(caption), header, rows, notices.verdicts(groups), notices.cautions(groups))
+        found.append("± is the standard deviation over seeds.")
+    return found + _timing_sentences(groups)
 
 
 def _detector_cells(group: SeedGroup, detectors: Sequence[str]) -> list[Cell]:
@@ -66,13 +132,13 @@ def seconds_cell(group: SeedGroup) -> Cell:
     return _remarked(cell, *(text for key, text in remarks.items() if any(run.cost.get(key) for run in group.runs)))
 
 
-def hardware_cells(groups: Sequence[SeedGroup]) -> list[Cell]:
+def _hardware_cells(groups: Sequence[SeedGroup]) -> list[Cell]:
     """Empty unless there are several kinds."""
     several = len({group.first.hardware for group in groups} - {None}) > 1
     return [Cell(group.first.hardware if several and group.first.hardware else MISSING) for group in groups]
 
 
-def timing_sentences(groups: Sequence[SeedGroup]) -> list[str]:
+def _timing_sentences(groups: Sequence[SeedGroup]) -> list[str]:
     runs = [run for group in groups for run in group.runs if run.hardware]
     measured = [run for run in runs if not run.cost.get("stated")]
     found = []
@@ -182,7 +248,7 @@ def _span(low: float, high: float) -> str:
 def paper_table(paper: Sequence[PaperRow]) -> Table:
     rows = []
     for row in paper:
-        detectors = [Cell(*cell.split("/")[:2]) for cell in row.cells.values()]  # type: ignore[arg-type]
+        detectors = [Cell(auroc, fpr) for auroc, fpr in (cell.split("/") for cell in row.cells.values())]
         rows.append([Cell(row.name), *detectors, number(row.accuracy), number(row.les)])
     caption = (
         "AUROC / FPR95 as printed by Peng, Chen and Gu (arXiv 2605.17799), not measured here. Their OOD sets, hardware "

@@ -24,6 +24,8 @@ from ltood.reporting.text import without_key
 
 __all__ = ["SafeWandbLogger", "Tracking", "has_credentials", "is_wandb", "log_run", "without_key"]
 
+FINISH_SECONDS = 300  # by itself wandb waits for ever for a server that has gone
+
 
 @dataclass
 class Tracking:
@@ -115,7 +117,7 @@ class SafeWandbLogger(WandbLogger):
     def _open(self, mode: Literal["online", "offline"]) -> None:
         """Every attempt at a training has the same id, and so continues the same W&B run.
 
-        An offline attempt records `resume` too. Without it, `wandb sync` lets each attempt replace the one before.
+        An offline attempt records `resume` too. Without it, `wandb sync` starts each attempt at step 0 again.
         """
         import wandb
 
@@ -133,7 +135,9 @@ class SafeWandbLogger(WandbLogger):
             name=self.tracking.name or self.folder.absolute().name,
             group=self.tracking.group,
             tags=self.tracking.tags or None,
-            settings=wandb.Settings(console="off", silent=True),
+            settings=wandb.Settings(
+                console="off", silent=True, finish_timeout=FINISH_SECONDS, finish_timeout_raises=True
+            ),
         )
         self.run.define_metric("trainer/global_step")
         self.run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
@@ -153,7 +157,11 @@ class SafeWandbLogger(WandbLogger):
         if self.run is None:
             return
         with self._guarded():
-            self.run.finish(exit_code)
+            attempt = shlex.quote(str(Path(self.run.dir).parent))
+            try:
+                self.run.finish(exit_code)
+            except TimeoutError:
+                note(f"W&B did not take all of the run. To try again: wandb sync --include-online {attempt}")
         self.run = None
         if self.mode == "offline" and not exit_code:
             attempts = sorted((self.folder / "wandb").glob("offline-run-*"))
@@ -176,7 +184,6 @@ def log_run(logger: Logger, comparison: Comparison, step: int) -> None:
 
 def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, Any]) -> None:
     import wandb
-
     from ltood.reporting.cost_figure import cost_charts
     from ltood.reporting.figures import run_charts
     from ltood.reporting.style import render

@@ -115,7 +115,7 @@ def test_one_label_with_other_settings_or_figures_stays_twice(other, names, tmp_
     [comparison] = compare(
         [made(tmp_path / "a", model_id="w"), made(tmp_path / "b", model_id="w", detectors={"hpm": other})]
     )
-    assert comparison.detectors == names
+    assert comparison.groups[0].detectors == names
 
 
 def test_seeds_average_a_detector_only_if_its_given_settings_agree(tmp_path):

@@ -61,7 +61,7 @@ def test_every_view_carries_the_verdict_the_copies_the_warnings_and_an_early_sto
     written = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".html", ".md", ".tex", ".csv")]
     assert len(written) == 11
     for view in printed + written:
-        for said in (VERDICT, "copies", "307 images; 305 in test", "Near chance.", "stopped early at step 9 of 80"):
+        for said in (VERDICT, "copies", "307 in all: 305 in test", "Near chance.", "stopped early at step 9 of 80"):
             assert said in view
         assert "354" in view or "Test images" in view
 
