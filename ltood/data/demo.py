@@ -35,7 +35,8 @@ def photos(name: str, split: str, root: Path) -> ImageSet:
 
     third = ("test", "val", "aux").index(split)
     bands = [np.array_split(photo.mean(2), 3, axis=1)[third] for photo in load_sample_images().images]
-    rng, patches = np.random.default_rng(third), []
+    rng = np.random.default_rng(third)
+    patches = []
     for band in bands * 150:
         top, left = rng.integers(np.array(band.shape) - 64)
         patches.append(band[top : top + 64, left : left + 64].reshape(8, 8, 8, 8).mean((1, 3)))

@@ -1,21 +1,24 @@
 """ImageNet-LT and ltood's ImageNet-100-LT, from an ordinary ILSVRC 2012 folder."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ltood.data.folders import walk
 from ltood.data.images import ImageSet
-from ltood.data.lists import listed_images, parse_list
+from ltood.data.listed import listed_files, read_lines
+from ltood.data.lists import parse_list
 from ltood.data.longtail import long_tail_counts
-from ltood.errors import require
+from ltood.errors import InputError, require
 from ltood.progress import note, progress
 
 # Labels are ranks of the WordNet ids. The four ranges of ImageNet-100-LT share no class.
 RANGES = {"ood": (100, 300), "ood_val": (300, 320), "aux": (500, 1000)}
-LARGEST, SMALLEST, VAL_PER_CLASS, AUX_PER_CLASS = 1280, 5, 20, 100
+LARGEST = 1280
+SMALLEST = 5
+VAL_PER_CLASS = 20
+AUX_PER_CLASS = 100
 
 
 def read_split(name: str, split: str, root: Path) -> ImageSet:
@@ -32,8 +35,8 @@ def read_split(name: str, split: str, root: Path) -> ImageSet:
     else:
         pairs = _seeded(root, wnids[:high], split)
     require(pairs, f"{root} holds no images for {name}:{split}")
-    images = listed_images(f"{name}:{split}", root, [p for p, _ in pairs], [c for _, c in pairs])
-    return replace(images, classes=wnids[:high])
+    paths, labels = zip(*pairs, strict=True)
+    return ImageSet.whole(listed_files(f"{name}:{split}", paths, [root]), labels, wnids[:high])
 
 
 def _find_list(root: Path, split: str) -> Path | None:
@@ -43,9 +46,10 @@ def _find_list(root: Path, split: str) -> Path | None:
 
 def _listed(root: Path, split: str, labels: range) -> list[tuple[str, int]]:
     file = _find_list(root, split)
-    require(file, f"ImageNet_LT_{split}.txt is not in {root} or in its ImageNet_LT/")
-    assert file is not None
-    return [pair for pair in zip(*parse_list(file)[:2], strict=True) if pair[1] in labels]
+    if file is None:
+        raise InputError(f"ImageNet_LT_{split}.txt is not in {root} or in its ImageNet_LT/")
+    paths, listed_labels, _ = parse_list(file, read_lines(file), [root])
+    return [(path, label) for path, label in zip(paths, listed_labels, strict=True) if label in labels]
 
 
 def _files(root: Path, part: str, wnid: str) -> list[str]:

@@ -40,10 +40,25 @@ def leftover(labels: np.ndarray, kept: np.ndarray) -> np.ndarray:
 
 
 def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """A mask over the classes for each group. Classes with no training image are few-shot."""
+    """A mask over the classes for each group. Classes with no training image are few-shot.
+
+    Up to 100 classes are cut into thirds by size, as CIFAR-LT is. More are cut at 100 and 20 images, as ImageNet-LT
+    is. Where the largest class is at least twice the smallest, neither end is left empty: the cut is then by thirds,
+    and classes of the largest and smallest size belong to their end even if they tie across a cut.
+
+    >>> {group: mask.tolist() for group, mask in shot_groups(np.array([500, 5, 500])).items()}
+    {'many': [True, False, True], 'medium': [False, False, False], 'few': [False, True, False]}
+    """
     sizes = np.sort(counts[counts > 0])[::-1]
-    if len(sizes) <= 100:
-        upper, lower = sizes[34 * len(sizes) // 100], sizes[67 * len(sizes) // 100]
+    largest, smallest = sizes[[0, -1]]
+    is_imbalanced = largest >= 2 * smallest
+    if len(sizes) > 100 and (not is_imbalanced or (largest > 100 and smallest < 20)):
+        many = counts > 100
+        few = counts < 20
     else:
-        upper, lower = 100, 20
-    return {"many": counts > upper, "medium": (counts <= upper) & (counts >= lower), "few": counts < lower}
+        many = counts > sizes[34 * len(sizes) // 100]
+        few = counts < sizes[67 * len(sizes) // 100]
+    if is_imbalanced:
+        many |= counts == largest
+        few |= counts == smallest
+    return {"many": many, "medium": ~many & ~few, "few": few}

@@ -1,17 +1,21 @@
+import gzip
 import hashlib
 import io
 import pickle
+import struct
 import tarfile
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torchvision.datasets import CIFAR10, DTD
+from scipy.io import savemat
+from torchvision.datasets import CIFAR10, DTD, MNIST, SVHN
 
 import ltood
 from ltood.data.longtail import long_tail, long_tail_counts, shot_groups
-from ltood.data.standard import read_standard
+from ltood.data.sources import open_source
+from ltood.data.standard import ARCHIVES, read_standard
 from tests.support import noise, serving
 
 CIFAR10_LT = [5000, 2997, 1796, 1077, 645, 387, 232, 139, 83, 50]
@@ -27,6 +31,31 @@ def test_the_standard_groups():
     for counts, sizes in ((CIFAR10_LT, [3, 4, 3]), (long_tail_counts(500, 100, 100), [34, 34, 32])):
         assert [mask.sum() for mask in shot_groups(np.array(counts)).values()] == sizes
     assert [mask.sum() for mask in shot_groups(np.arange(1, 201)).values()] == [100, 81, 19]
+
+
+@pytest.mark.parametrize(
+    ("counts", "sizes"),
+    [
+        ([5000] * 5 + [50] * 5, [5, 0, 5]),
+        ([1000, 10], [1, 0, 1]),
+        ([1000, 100, 10], [1, 1, 1]),
+        ([1000] + [10] * 9, [1, 0, 9]),
+        ([1000] * 9 + [10], [9, 0, 1]),
+        ([1000] * 100 + [50] * 100, [100, 0, 100]),
+        ([50] * 10, [0, 10, 0]),
+        (long_tail_counts(1280, 1000, 256), [458, 292, 250]),
+    ],
+)
+def test_groups_of_other_shapes(counts, sizes):
+    assert [mask.sum() for mask in shot_groups(np.array(counts)).values()] == sizes
+
+
+@given(st.lists(st.tuples(st.integers(0, 3000), st.integers(1, 90)), max_size=4), st.integers(1, 500))
+def test_imbalanced_data_has_both_ends_in_order(steps, smallest):
+    counts = np.array([smallest, 2 * smallest, *(size for size, repeats in steps for _ in range(repeats))])
+    many, medium, few = (counts[mask] for mask in shot_groups(counts).values())
+    assert len(many) + len(medium) + len(few) == len(counts) and few.max() > 0
+    assert many.min() > few.max() and all(many.min() > size > few.max() for size in medium)
 
 
 @given(st.permutations(range(10)))
@@ -96,11 +125,54 @@ def test_an_archive_of_image_files_is_unpacked_once(tmp_path, monkeypatch):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
         archive.add(tmp_path / "a.jpg", "dtd/images/banded/a.jpg")
     monkeypatch.setenv("LTOOD_CACHE", str(tmp_path))
-    monkeypatch.setattr(DTD, "_MD5", hashlib.md5(buffer.getvalue()).hexdigest())
+    md5 = hashlib.md5(buffer.getvalue()).hexdigest()
     with serving(lambda path, body: (200, buffer.getvalue(), None)) as url:
-        monkeypatch.setattr(DTD, "_URL", f"{url}/dtd.tar.gz")
+        monkeypatch.setitem(ARCHIVES, "textures", (f"{url}/dtd.tar.gz", md5, "dtd/images"))
         assert len(read_standard("textures", "test", tmp_path)) == 1
     assert read_standard("textures", "test", tmp_path).open(0).size == (24, 20)
+
+
+def test_the_textures_are_torchvisions():
+    assert ARCHIVES["textures"][:2] == (DTD._URL, DTD._MD5)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [("textures", "dtd/dtd/images/banded"), ("textures", "dtd/images/banded"), ("places365", "val_256")],
+)
+def test_torchvisions_image_files_are_found(name, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("ltood.downloads.download", None)
+    (tmp_path / folder).mkdir(parents=True)
+    noise(0).save(tmp_path / folder / "a.jpg")
+    assert read_standard(name, "test", tmp_path).name(0) == str(tmp_path / folder / "a.jpg")
+
+
+@pytest.mark.parametrize("folder", [".", "cifar10"])
+def test_an_archive_in_the_root_is_used_and_the_root_is_not_written_to(cifar_archive, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("ltood.downloads.download", None)
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path / "cache"))
+    (home := tmp_path / "root" / folder).mkdir(parents=True)
+    (home / CIFAR10.filename).write_bytes(cifar_archive[0])
+    assert len(open_source("cifar10", "data.test", tmp_path / "root", labelled=True)) == 200
+    assert [path.name for path in home.iterdir()] == [CIFAR10.filename]
+
+
+def test_mnist_and_svhn_are_downloaded_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path))
+    savemat(mat := io.BytesIO(), {"X": np.full((32, 32, 3, 2), 7, np.uint8), "y": [[10], [3]]})
+    images = gzip.compress(struct.pack(">4I", 2051, 2, 28, 28) + bytes([9] * 2 * 28 * 28))
+    labels = gzip.compress(struct.pack(">2I", 2049, 2) + bytes([4, 5]))
+    files = {name: images if "images" in name else labels for name, _ in MNIST.resources}
+    monkeypatch.setattr(MNIST, "resources", [(name, hashlib.md5(files[name]).hexdigest()) for name in files])
+    files["test_32x32.mat"] = mat.getvalue()
+    with serving(lambda path, body: (200, files[path[1:]], None)) as url:
+        monkeypatch.setattr(MNIST, "mirrors", [f"{url}/"])
+        svhn = [f"{url}/test_32x32.mat", "test_32x32.mat", hashlib.md5(mat.getvalue()).hexdigest()]
+        monkeypatch.setitem(SVHN.split_list, "test", svhn)
+        assert read_standard("mnist", "test", tmp_path).labels.tolist() == [4, 5]
+        assert read_standard("svhn", "test", tmp_path).labels.tolist() == [0, 3]
+    assert read_standard("mnist", "test", tmp_path).open(1).getpixel((0, 0)) == (9, 9, 9)
+    assert read_standard("svhn", "test", tmp_path).open(1).getpixel((0, 0)) == (7, 7, 7)
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +212,15 @@ def test_imagenet100_takes_the_first_labels_of_the_lists_where_they_are(ilsvrc, 
         (tmp_path / f"ImageNet_LT_{split}.txt").write_text("".join(lines))
     data, names = imagenet100(tmp_path)
     assert data.counts.tolist() == [1] * 100 and names[1][99].endswith("n00000099/1.JPEG")
+
+
+@pytest.mark.parametrize("form", ["val/{label}.JPEG {label}\n", "val/n{label:08}/{label}.JPEG {label}\n"])
+def test_both_forms_of_the_test_list_over_a_flat_val(form, ilsvrc, tmp_path):
+    (tmp_path / "train").symlink_to(ilsvrc / "train")
+    (tmp_path / "val").mkdir()
+    for label in range(1000):
+        (tmp_path / f"val/{label}.JPEG").touch()
+    (tmp_path / "ImageNet_LT_test.txt").write_text("".join(form.format(label=label) for label in range(1000)))
+    for source in ("imagenet_lt:test", "ImageNet_LT_test.txt"):
+        images = open_source(source, "data.test", tmp_path, labelled=True)
+        assert images.labels[7] == 7 and images.name(7) == str(tmp_path / "val/7.JPEG")
