@@ -11,7 +11,7 @@ from ltood.errors import InputError, require
 def read_npy(file: Path) -> ImageSet:
     """Memory-mapped, and never unpickled."""
     try:
-        array = np.lib.format.open_memmap(file, mode="c")
+        array: np.ndarray = np.lib.format.open_memmap(file, mode="c")
     except (ValueError, OSError, EOFError) as error:
         raise InputError(f"{file} is not a whole .npy array of numbers: {error}") from error
     shape = array.shape

@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import yaml
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from ltood.data.class_names import natural_key
 from ltood.errors import InputError
 
-_KNOWN_ORDERS = {
+_KNOWN_ORDERS: dict[str, Callable[[str], Any]] = {
     "timm's natural order, which ignores letter case and puts 9 before 10": natural_key,
     "torchvision's order, which sorts the names as text": str,
     "alphabetical order, whatever the letter case": str.casefold,
@@ -73,7 +74,7 @@ def better_order(predicted: np.ndarray, labels: np.ndarray, count: int) -> np.nd
     hits = np.maximum(confusion[np.arange(len(seen)), best] - 1, 0)
     recall = hits / np.maximum(sizes - 1, 1)
     mean_recall = recall[sizes > 1].mean()
-    if not _is_trained(mean_recall, np.count_nonzero(sizes)):
+    if not _is_trained(mean_recall, len(np.unique(labels))):
         return None
 
     outputs = np.arange(count)

@@ -25,6 +25,7 @@ _SPELLINGS_OF_ROLE = {
 IMAGE_NAMES = ("path", "filepath", "imagepath", "imgpath", "image", "img", "file", "filename", "imagefile", "photo")
 LABEL_NAMES = ("label", "labels", "finelabel")
 OTHER_LABEL_NAMES = ("class", "category", "target", "species", "diagnosis", "dx", "breed")
+ANY_LABEL_NAMES = (*LABEL_NAMES, *OTHER_LABEL_NAMES)
 _SPLIT_NAMES = ("split", "splits", "datasplit", "set", "subset", "dataset", "partition", "fold", "phase", "usage")
 _GROUP_NAMES = (
     *("group", "patient", "subject", "participant", "person", "individual", "case", "study", "lesion", "specimen"),
@@ -71,7 +72,7 @@ def named(columns: Iterable[str], usual: Sequence[str]) -> list[str]:
 
 def is_header(cells: Sequence[str]) -> bool:
     """Whether each cell is a usual name of a column."""
-    usual = (*IMAGE_NAMES, *LABEL_NAMES, *OTHER_LABEL_NAMES)
+    usual = (*IMAGE_NAMES, *ANY_LABEL_NAMES)
     return len(cells) > 1 and not any(map(str.isdecimal, cells)) and len(named(cells, usual)) == len(cells)
 
 

@@ -2,12 +2,15 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from ltood.data.images import Files
 from ltood.errors import InputError, require
 from ltood.progress import note
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
 _IMAGENET_CLASS_FOLDER = re.compile(r"^val/n\d{8}/")
@@ -27,13 +30,14 @@ def read_lines(file: Path) -> list[str]:
 def find(path: str, folder: Path) -> str | None:
     """The path of a listed file from `folder`, or None if it is not there.
 
-    It may have backslashes or lack its suffix. One of ImageNet-LT's public lists also has class folders that ILSVRC's
-    own val/ has not.
+    It may have backslashes, spell accents as another system does, or lack its suffix. One of ImageNet-LT's public
+    lists also has class folders that ILSVRC's own val/ has not.
     """
     slashed = path.replace("\\", "/")
     if os.path.isfile(os.path.join(folder, slashed)):
         return slashed
-    for other in (path, _IMAGENET_CLASS_FOLDER.sub("val/", slashed)):
+    accented = (unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+    for other in (path, *accented, _IMAGENET_CLASS_FOLDER.sub("val/", slashed)):
         if other != slashed and os.path.isfile(os.path.join(folder, other)):
             return other
     if slashed.endswith(_USUAL_SUFFIXES):

@@ -11,7 +11,7 @@ from pathlib import Path
 from ltood.data.columns import is_header
 from ltood.data.formats import has_image_suffix
 from ltood.data.images import Files, ImageSet
-from ltood.data.listed import is_there, listed_files, read_lines
+from ltood.data.listed import TABLE_SUFFIXES, is_there, listed_files, read_lines
 from ltood.errors import InputError, require
 
 _LABELLED = re.compile(r"(.*\S)\s+(-?\d{1,9})")
@@ -38,7 +38,9 @@ def parse_list(file: Path, lines: list[str], folders: Sequence[Path]) -> tuple[l
     labels = []
     kinds = set()
     for number, line in enumerate(map(str.strip, lines), 1):
-        if not line or (line[0] == "#" and _is_comment(line, folders)) or (not paths and is_header(line.split())):
+        if not line or (line[0] == "#" and _is_comment(line, folders)):
+            continue
+        if not paths and is_header(line.split()) and file.suffix.lower() not in TABLE_SUFFIXES:
             continue
         where = f"{file}, line {number}"
         require(len(line) <= _MAX_LINE, f"{where} is too long for a path")

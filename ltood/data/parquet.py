@@ -104,9 +104,8 @@ def text_columns(files: Sequence[Path], names: Sequence[str] | None = None) -> T
     for file in files:
         with _opened(file) as content:
             schema = content.schema_arrow
-            simple = [field.name for field in schema if not pa.types.is_nested(field.type)]
-            wanted = [columns.given_column(str(file), name, schema.names) for name in names or []]
-            cells = content.read(simple if names is None else wanted)
+            wanted = [columns.given_column(str(file), name, _simple_columns(schema)) for name in names or []]
+            cells = content.read(_simple_columns(schema) if names is None else wanted)
             for name in cells.column_names:
                 texts = {None: ""} | dict(enumerate(_class_names(schema, name) or []))
                 table.setdefault(name, []).extend(texts.get(cell, str(cell)) for cell in cells[name].to_pylist())
@@ -115,7 +114,7 @@ def text_columns(files: Sequence[Path], names: Sequence[str] | None = None) -> T
 
 def split_cells(files: Sequence[Path], origin: str) -> list[str] | None:
     """Each row's split, if a column holds it."""
-    table = text_columns(files, columns.likely_split_columns(_schema(files[0]).names))
+    table = text_columns(files, columns.likely_split_columns(_simple_columns(_schema(files[0]))))
     column = columns.split_column(origin, table)
     return table[column] if column else None
 
@@ -182,7 +181,7 @@ def _labels_and_groups(
         labels, classes = label_texts(["" if cell is None else label_text(str(cell)) for cell in cells])
 
     given = choices.group_column
-    likely = [name for name in columns.likely_group_columns(schema.names) if name != column]
+    likely = [name for name in columns.likely_group_columns(_simple_columns(schema)) if name != column]
     table = text_columns(files, likely if given in (None, columns.NONE) else [str(given)])
     groups = columns.read_groups(origin, table, given)
     return labels, classes, groups if groups is None or rows is None else groups[rows]
@@ -205,10 +204,14 @@ def _image_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_bytes(field.type)]
 
 
+def _simple_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if not pa.types.is_nested(field.type)]
+
+
 def _label_columns(schema: pa.Schema) -> list[str]:
     usual = [name for name in schema.names if columns.key(name) in columns.LABEL_NAMES]
     with_names = [name for name in schema.names if _class_names(schema, name) and columns.key(name) != "split"]
-    return usual or with_names or columns.named(schema.names, (*columns.LABEL_NAMES, *columns.OTHER_LABEL_NAMES))
+    return usual or with_names or columns.named(schema.names, columns.ANY_LABEL_NAMES)
 
 
 def _choose(file: Path, schema: pa.Schema, option: str, given: str | None, likely: list[str]) -> str:

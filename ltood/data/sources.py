@@ -16,13 +16,13 @@ from ltood.data.columns import Choices, Table, role_of
 from ltood.data.folders import entries, read_folder, sub_folders, walk
 from ltood.data.formats import has_image_suffix
 from ltood.data.images import Files, ImageSet
+from ltood.data.listed import TABLE_SUFFIXES
 from ltood.data.lists import read_list
 from ltood.data.standard import SETS, holds_torchvision_copy, read_standard
 from ltood.data.tables import parse_table, read_table
 from ltood.errors import InputError, require, unknown
 from ltood.progress import note
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
 _ADVICE_FOR_SUFFIXES = {
     (".npz",): "a NumPy archive; save its array of images alone, with numpy.save",
@@ -117,7 +117,7 @@ def _read(source: Source, root: Path, labelled: bool, role: str) -> ImageSet:
         raise InputError(f"{path} does not exist. {hint}")
     if file := _table_file(path, labelled):
         folders = source.image_folders(file, root)
-        if choices == Choices(role=role) and path.suffix.lower() in _TABLE_SUFFIXES:
+        if choices == Choices(role=role) and path.suffix.lower() in TABLE_SUFFIXES:
             with suppress(InputError):  # a list stays one, whatever its file is called
                 return read_list(file, folders)
         table = _cells(file, folders)
@@ -154,11 +154,13 @@ def _metadata(folder: Path) -> Path | None:
 def _table_file(path: Path, labelled: bool) -> Path | None:
     """The table of paths that a source is. A folder's metadata counts if no class folders give the labels."""
     if not path.is_dir():
-        return path if path.suffix.lower() in (*_TABLE_SUFFIXES, ".parquet") else None
-    if (metadata := _metadata(path)) is None:
+        return path if path.suffix.lower() in (*TABLE_SUFFIXES, ".parquet") else None
+    if not labelled or (metadata := _metadata(path)) is None:
         return None
-    has_class_folders = len(sub_folders(path)) > 1 and not any(has_image_suffix(entry.name) for entry in entries(path))
-    return metadata if labelled and not has_class_folders else None
+    if any(has_image_suffix(entry.name) for entry in entries(path)):
+        return metadata
+    has_one_folder = len(sub_folders(path)) == 1  # such as images/
+    return metadata if has_one_folder and columns.named(_cells(metadata, [path]), columns.ANY_LABEL_NAMES) else None
 
 
 def _cells(file: Path, folders: list[Path]) -> Table:
@@ -218,7 +220,7 @@ def _part(whole: Any, role: str, path: str, **more: str) -> str | dict[str, Any]
 def _named_by_role(folder: Path) -> dict[str, str]:
     """The sub-folders that are named after roles or, if it has no sub-folders, the lists and tables that are."""
     folders = sub_folders(folder)
-    lists = [entry.name for entry in entries(folder) if Path(entry).suffix.lower() in (".txt", *_TABLE_SUFFIXES)]
+    lists = [entry.name for entry in entries(folder) if Path(entry).suffix.lower() in (".txt", *TABLE_SUFFIXES)]
     found: dict[str, list[str]] = {}
     for name in folders or lists:
         if role := role_of(name if folders else Path(name).stem):

@@ -26,7 +26,14 @@ ARCHIVES = {
         "val_256",
     ),
 }
-_COPIES = ("cifar-10*", "*_32x32.mat", "MNIST/raw", "raw/*-ubyte")
+_COPIES = (
+    "cifar-10-batches-py",
+    "cifar-100-python",
+    "cifar-*-python.tar.gz",
+    "*_32x32.mat",
+    "MNIST/raw",
+    "raw/*-ubyte",
+)
 
 
 def holds_torchvision_copy(folder: Path) -> bool:

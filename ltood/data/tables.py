@@ -20,7 +20,8 @@ from ltood.errors import InputError, require
 _DELIMITERS = ",;\t|"
 _HEAD = 50  # rows from which the layout is found
 _ROW_NUMBER_NAMES = {"id", "index", "row", "no", "unnamed0"}
-_NO_LABEL = {"", "-1", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"}
+_NO_LABEL = re.compile(r"|-1|NA|#?N/A|NaN|nan|NULL|null|#[A-Z/0]+[!?]")  # the last is a formula's error, as #REF!
+_WRITTEN_AS_FLOAT = re.compile(r"-?\d+[.,]0{1,2}|-?\d+\.0{4,}|-?\d([.,]\d+)?[eE]\+0\d")  # 1.000 may be a thousand
 
 
 def parse_table(file: Path, folders: Sequence[Path]) -> Table:
@@ -96,7 +97,7 @@ def _first_image_row(file: Path, head: list[list[str]], folders: Sequence[Path])
 
 def _heading_row(file: Path, head: list[list[str]], first: int) -> int | None:
     """Of the rows before the first image, the last with the most usual names of columns. A title fills one cell."""
-    usual = (*columns.IMAGE_NAMES, *columns.LABEL_NAMES, *columns.OTHER_LABEL_NAMES)
+    usual = (*columns.IMAGE_NAMES, *columns.ANY_LABEL_NAMES)
     filled = [sum(map(bool, cells)) for cells in head]
     wide = [place for place in range(first) if filled[place] >= min(2, filled[first])]
     if not wide:
@@ -145,8 +146,10 @@ def label_text(cell: str) -> str:
     >>> label_text("3.0"), label_text("#N/A"), label_text("red fox")
     ('3', '', 'red fox')
     """
-    text = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", cell.strip())
-    return "" if text in _NO_LABEL else text
+    text = cell.strip()
+    if _WRITTEN_AS_FLOAT.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        text = str(int(number))
+    return "" if _NO_LABEL.fullmatch(text) else text
 
 
 def _image_column(origin: str, table: Table, folders: Sequence[Path], given: str | None) -> str:

@@ -204,7 +204,7 @@ def test_a_runs_own_lists_are_read_from_anywhere_with_their_classes(tmp_path):
     [("0000", "0001"), ("data_0", "data_1"), ("part-00000-ab", "part-00001-cd"), ("x-train-0", "x-train-1")],
 )
 def test_shards_are_one_set(stems, tmp_path):
-    write_parquet(tmp_path / f"{stems[0]}.parquet", ["dog", "cat"])
+    write_parquet(tmp_path / f"{stems[0]}.parquet", ["dog", "cat"], location=[[1, 2], [3, 4]])
     write_parquet(tmp_path / f"{stems[1]}.parquet", ["emu", "dog"])
     images = read(".", tmp_path)
     assert [images.classes[label] for label in images.labels] == ["dog", "cat", "emu", "dog"]
@@ -249,6 +249,8 @@ def test_an_image_folder_with_metadata(suffix, tmp_path):
     write(pa.table({"file_name": ["a/0.png"]}), tmp_path / f"metadata.{suffix}")
     write(pa.table({"file_name": ["0.png", "1.png"], "label": ["y", "x"]}), tmp_path / f"a/metadata.{suffix}")
     assert read(".", tmp_path).labels.tolist() == [0, 0, 1]
+    shutil.rmtree(tmp_path / "b")
+    assert read(".", tmp_path).classes == ["a"]
     assert read("a", tmp_path).labels.tolist() == [1, 0] and read("a", tmp_path).classes == ["x", "y"]
     noise(0).save(tmp_path / "a/2.png")
     with pytest.raises(ltood.InputError, match=r"holds 3 images and metadata\.\w+ lists 2"):
