@@ -137,7 +137,7 @@ def _method_classes(plugin_files: Sequence[str]) -> dict[str, str]:
     plugins.load_installed()
     for file in plugin_files:
         plugins.import_file(file)
-    found = {}
+    found: dict[str, str] = {}
     classes: list[type[Method]] = [Method]
     for cls in classes:
         classes += cls.__subclasses__()

@@ -102,7 +102,7 @@ def _tiles(group: SeedGroup) -> list[Tile]:
     if auroc := group.figure(default, "auroc"):
         tiles.append(Tile(f"AUROC of {default}", show(auroc, 1), "50 is guessing, 100 is perfect"))
     elif estimate := group.figure(default, "estimate/auroc"):
-        remark = f"spread {show(overall.figures['estimate/spread'], 1)}; 50 is guessing, 100 is perfect"
+        remark = f"spread {show(group.figure(default, 'estimate/spread'), 1)}; 50 is guessing, 100 is perfect"
         tiles.append(Tile(f"Estimated AUROC of {default}", show(estimate, 1), remark))
     if run.hardware:
         seconds = tables.seconds_cell(group)

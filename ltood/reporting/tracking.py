@@ -199,7 +199,7 @@ def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, An
     experiment.config.update(identity, allow_val_change=True)
     experiment.summary.update(summary)
     records = flat.records(comparison)
-    columns = ["detector", "ood_set", *METRICS, "id_images", "ood_images"]
+    columns: list[Any] = ["detector", "ood_set", *METRICS, "id_images", "ood_images"]
     tables = {
         "results": wandb.Table(columns, [[record[key] for key in columns] for record in records]),
         "classes": wandb.Table(list(decisions.ClassRow._fields), [list(row) for row in decisions.class_rows(run)]),
@@ -207,7 +207,7 @@ def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, An
     for key, table in {"keep": decisions.keep_table(run), "confusions": decisions.confusion_table(run.results)}.items():
         if table:
             header, *rows = ([cell.value + cell.after_value for cell in row] for row in [table.header, *table.rows])
-            tables[key] = wandb.Table(header, rows)
+            tables[key] = wandb.Table([*header], rows)
     # A line plot reads only the history, so the run's point on its method's curve goes there too.
     experiment.log(tables | {key: summary[key] for key in ("cost/device_hours", "best/auroc") if key in summary})
     figures = {}
