@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ltood.data.decode import upright
 from ltood.errors import InputError, require, unknown
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -88,6 +89,8 @@ class Preprocessing:
 
     def crop(self, image: Image.Image) -> np.ndarray:
         """Any PIL image as RGB, uint8 (size, size, 3), to the pixel as torchvision's Resize and CenterCrop."""
+        if image.mode != "RGB" or image.has_transparency_data:
+            image = upright(image, "the image", self.bits)
         if self.squash:
             target = (self.side, self.side)
         else:

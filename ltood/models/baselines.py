@@ -1,104 +1,192 @@
-"""The checkpoint layouts of the published baselines. No file records its normalisation; this table does."""
+"""The checkpoints of research projects. No file records its normalisation; where a project has one, this table does."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from ltood.errors import InputError, require
-from ltood.models.classifier import Architecture, Classifier
-from ltood.models.state import State, load_exactly
+from ltood.models import backbones
+from ltood.models.classifier import Architecture
+from ltood.models.families import Recognised
+from ltood.models.last_layer import OWN_NETWORK, HeadChoice, LastLayer, read_last_layer
+from ltood.models.normalisations import COMMON
+from ltood.models.reading import Basis, Reading, Request, assemble, with_provenance
+from ltood.models.state import Located, State, load_part
 from ltood.preprocessing import Preprocessing
 
-_CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
-_RAW = Preprocessing(32, mean=(0, 0, 0), std=(1, 1, 1), squash=True)
-_CIFAR = Preprocessing(32, mean=_CIFAR_MEAN, std=(0.2023, 0.1994, 0.2010), squash=True)
+PLAIN = "cifar"  # a small network of no particular project
+
+
+def _small(normalisation: str, squash: bool = False) -> Preprocessing:
+    return Preprocessing(32, None, *COMMON[normalisation], squash=squash)
+
+
+_RAW = _small("none", squash=True)
+_CIFAR = _small("CIFAR-10, std 0.20", squash=True)
 _OE = Preprocessing(32, mean=(125.3 / 255, 123.0 / 255, 113.9 / 255), std=(63.0 / 255, 62.1 / 255, 66.7 / 255))
-_OPENOOD = {
-    10: Preprocessing(32, mean=_CIFAR_MEAN, std=(0.2470, 0.2435, 0.2616)),
-    100: Preprocessing(32, mean=(0.5071, 0.4867, 0.4408), std=(0.2675, 0.2565, 0.2761)),
-}
 _IMAGENET = Preprocessing(224, 256)
 _EAT_ABSTENTIONS = {13: 3, 130: 30, 1030: 30}  # by the heads' width
-_RESNETS = {(8, False): 18, (16, False): 34, (16, True): 50, (33, True): 101, (50, True): 152}
+_INATURALIST_CLASSES = 8142
 
 
 @dataclass(frozen=True)
 class Layout:
-    marker: str  # a key that only this project's files have
-    heads: tuple[str, ...]  # the classifier is the first of these that is there
-    small: Preprocessing | None  # of its 32-pixel models
-    unused: str = "$^"  # keys that inference does not need
+    """How one project saves its models.
+
+    Attributes:
+        small: The preprocessing of its 32-pixel models, which may depend on the number of classes.
+        marker: A key that only this project's ResNets have.
+        folder: The entry of the file under which this project keeps its backbone.
+        heads: The classifier is the first of these that is there. With none, it is searched for.
+        unused: A pattern of the keys that inference does not need.
+        own_detector: The score that its authors use.
+    """
+
+    small: Preprocessing | Mapping[int, Preprocessing] | None
+    marker: str | None = None
+    folder: str | None = None
+    heads: tuple[str, ...] = ()
+    unused: str = "$^"
     own_detector: str | None = None
 
 
 _PROJECTION = r"projection\.[02]\.(weight|bias)"
 LAYOUTS = {
-    "eat": Layout("linear_classfier0.weight", ("linear_classfier0",), _RAW, rf"{_PROJECTION}|fc\.\w+", "native"),
-    "cocl": Layout("weight", ("linear", "fc"), Preprocessing(32, squash=True), "weight", "native"),
-    "patt": Layout("finalScore", ("linear", "fc"), _CIFAR, r"finalScore|head\.[013]\.\w+", "energy"),
-    "pascl": Layout("projection.0.weight", ("linear", "fc"), _RAW, rf"{_PROJECTION}|aux_linear\.\w+", "msp"),
-    "pascl_aux": Layout("aux_linear.weight", ("aux_linear",), _RAW, rf"{_PROJECTION}|linear\.\w+", "msp"),
-    "adaptod": Layout("encoder.fc.weight", ("fc",), _CIFAR),
-    "oe": Layout("block1.layer.0.convShortcut.weight", ("fc",), _OE, own_detector="msp"),
-    "openood": Layout("", ("fc",), None),
+    "eat": Layout(
+        _RAW,
+        "linear_classfier0.weight",
+        heads=("linear_classfier0",),
+        unused=rf"{_PROJECTION}|fc\.\w+",
+        own_detector="native",
+    ),
+    "cocl": Layout(
+        _small("ImageNet", squash=True), "weight", heads=("linear", "fc"), unused="weight", own_detector="native"
+    ),
+    "patt": Layout(
+        _CIFAR, "finalScore", heads=("linear", "fc"), unused=r"finalScore|head\.[013]\.\w+", own_detector="energy"
+    ),
+    "pascl": Layout(
+        _RAW,
+        "projection.0.weight",
+        heads=("linear", "fc"),
+        unused=rf"{_PROJECTION}|aux_linear\.\w+",
+        own_detector="msp",
+    ),
+    "pascl_aux": Layout(
+        _RAW, "aux_linear.weight", heads=("aux_linear",), unused=rf"{_PROJECTION}|linear\.\w+", own_detector="msp"
+    ),
+    "adaptod": Layout(_CIFAR, heads=("fc",)),
+    "oe": Layout(_OE, heads=("fc",), own_detector="msp"),
+    "openood": Layout({10: _small("CIFAR-10, std 0.25"), 100: _small("CIFAR-100")}, heads=("fc",)),
+    "glmc": Layout(
+        {10: _small("CIFAR-10, std 0.25"), 100: _CIFAR},
+        heads=("fc_cb",),
+        unused=r"fc\.\w+|(contrast|projection)_head\..+",
+    ),
+    "mislas": Layout(_CIFAR, folder="state_dict_model"),
+    "balms": Layout(_CIFAR, folder="feat_model"),
+    "ldam": Layout(_CIFAR),  # too many projects share its keys for them to tell the normalisation
+    PLAIN: Layout(None),
 }
 
 
-def candidates(state: State) -> list[str]:
-    """The formats whose files have these keys. torchvision and timm stand for any plain state dict."""
-    marked = [name for name, layout in LAYOUTS.items() if layout.marker in state]
-    if marked:
-        return ["eat"] if "eat" in marked else marked  # EAT's ImageNet model keeps PASCL's projection
-    if "layer2.0.shortcut.0.weight" in state:
-        return ["openood"] if "fc.weight" in state else ["pascl", "patt"]
-    if "layer2.0.downsample.0.weight" in state and "conv1.weight" in state:
-        return ["openood", "torchvision", "timm"] if state["conv1.weight"].shape[-1] == 7 else ["adaptod", "timm"]
-    return []
+def marked(located: Located, network: Recognised) -> list[str]:
+    """The formats that a file is known to be one of, from a key or an entry that only they have."""
+    if "fc_cb.weight" in located.inside:
+        return ["glmc"]
+    found = [name for name, layout in LAYOUTS.items() if layout.folder in located.root.split(".")]
+    if found:
+        return found
+    if network.name == "wrn" and "fc.weight" in located.inside:
+        return ["oe"]
+    if not network.is_standard_resnet:
+        return []
+    found = [name for name, layout in LAYOUTS.items() if layout.marker in located.inside]
+    return ["eat"] if "eat" in found else found  # EAT's ImageNet model keeps PASCL's projection
 
 
-def _backbone(state: State) -> tuple[str, str, dict[str, Any]]:
-    require("conv1.weight" in state, "weights are missing (conv1.weight)")
-    if "block1.layer.0.conv1.weight" in state:
-        blocks = sum(bool(re.fullmatch(r"block1\.layer\.\d+\.conv1\.weight", key)) for key in state)
-        return "wrn", "default", {"depth": 6 * blocks + 4, "widen": len(state["block1.layer.0.conv1.weight"]) // 16}
-    blocks = len({key.rsplit(".", 2)[0] for key in state if re.fullmatch(r"layer\d\.\d+\.(conv|bn)\d\.\w+", key)})
-    depth = _RESNETS.get((blocks, "layer1.0.conv3.weight" in state))
-    require(depth, f"its {blocks} blocks are no ResNet-18, 34, 50, 101 or 152; weights may be missing")
-    return f"resnet{depth}", "cifar" if state["conv1.weight"].shape[-1] == 3 else "default", {}
+def candidates(located: Located, network: Recognised) -> list[str]:
+    """The formats that a file's keys fit. torchvision and timm stand for any plain state dict."""
+    if found := marked(located, network):
+        return found
+    has_fc = "fc.weight" in located.inside
+    if network.is_standard_resnet and has_fc and network.is_small:
+        if located.root.split(".")[-2:] == ["encoder", ""] and not located.beside:
+            return ["adaptod"]
+        if "layer2.0.shortcut.0.weight" in located.inside:
+            return ["openood"]
+    return [PLAIN] if network.is_small else ["openood", "torchvision", "timm"]
 
 
-def read_baseline(state: State, name: str, overrides: dict[str, Any]) -> Classifier:
+def read_baseline(located: Located, network: Recognised, name: str, request: Request) -> Reading:
+    """A recognised network, with the head and the preprocessing of the format `name`."""
+    if request.format is None and name in ("oe", "openood", "adaptod") and "fc.bias" not in located.inside:
+        require(
+            request.auto or request.states_normalisation,
+            f"1 weights are missing (fc.bias), if this is a file of {name}. If its last layer has no bias, it is "
+            "another project's, whose normalisation is not known: give --preprocessing auto.",
+        )
+        name = PLAIN
     layout = LAYOUTS[name]
-    prefix = "encoder." if name == "adaptod" else ""
-    state = {key.removeprefix(prefix).replace(".shortcut.", ".downsample."): v for key, v in state.items()}
-    state = {key: value for key, value in state.items() if not re.fullmatch(layout.unused, key)}
-    first = next((head for head in layout.heads if f"{head}.weight" in state), layout.heads[0])
-    heads = [f"linear_classfier{i}" for i in range(3)] if name == "eat" else [first]
+    stem = request.stem or network.stem
+    size = request.overrides.get("size", 32 if network.is_small else _IMAGENET.size)
+    backbone = backbones.create_backbone(network.name, stem, network.options, size, pretrained=False)
     try:
-        linear = {part: torch.cat([state.pop(f"{h}.{part}") for h in heads]) for part in ("weight", "bias")}
-    except KeyError as error:
-        raise InputError(f"weights are missing ({error.args[0]})") from error
-    backbone, stem, backbone_args = _backbone(state)
-    columns = len(linear["bias"]) // len(heads)
-    architecture = Architecture(backbone, columns, stem, backbone_args)
+        rest = load_part(backbone, network.state)
+    except InputError as error:
+        raise InputError(f"read as a {network.name}, {error}. If the file is whole: {OWN_NETWORK}") from error
+    rest = {key: value for key, value in rest.items() if not re.fullmatch(layout.unused, key)}
+    width = backbones.feature_width(backbone, size)
+    layer = _last_layer(name, rest, located.beside, width, request.head)
+    architecture = _with_head(name, Architecture(network.name, len(layer.weight), stem, network.options))
+
+    stock = _preprocessing(name, network, architecture.num_classes)
+    classifier = assemble(backbone, architecture, layer, (stock or Preprocessing(32)).changed(request.overrides))
+    with_provenance(classifier, own_detector=layout.own_detector)
+    is_certain = request.format is not None or layout.marker is not None
+    basis = Basis.NONE if stock is None else Basis.FORMAT if is_certain else Basis.GUESS
+    return Reading(classifier, network.name if name == PLAIN else name, basis, size_is_assumed=name == PLAIN)
+
+
+def _last_layer(name: str, rest: State, beside: State, width: int, choice: HeadChoice) -> LastLayer:
+    heads = LAYOUTS[name].heads
+    if name == "eat":  # its three heads become one layer
+        parts = [f"linear_classfier{index}" for index in range(3)]
+        try:
+            joined = {key: torch.cat([rest[f"{part}.{key}"] for part in parts]) for key in ("weight", "bias")}
+        except KeyError as error:
+            raise InputError(f"weights are missing ({error.args[0]})") from error
+        rest = {key: value for key, value in rest.items() if key.partition(".")[0] not in parts} | joined
+    elif heads and choice == HeadChoice():
+        head = next((head for head in heads if f"{head}.weight" in rest), heads[0])
+        missing = [key for key in (f"{head}.weight", f"{head}.bias") if key not in rest]
+        require(not missing, f"weights are missing ({'; '.join(missing)}), for a file of {name}")
+    if name == "balms" and choice.kind is None:
+        require(
+            not any(key.endswith("classifier.weight") for key in beside),
+            f"its classifier is one of that project's normed ones, which keys do not tell apart. {OWN_NETWORK}",
+        )
+    return read_last_layer(rest, beside, width, choice)
+
+
+def _with_head(name: str, architecture: Architecture) -> Architecture:
+    """COCL's and EAT's last layers have more outputs than there are classes."""
+    outputs = architecture.num_classes
     if name == "cocl":
-        architecture = replace(architecture, num_classes=columns - 1, head="outlier_class")
-    elif name == "eat":
+        return replace(architecture, num_classes=outputs - 1, head="outlier_class")
+    if name == "eat":
+        columns = outputs // 3
         require(columns in _EAT_ABSTENTIONS, f"it does not record how many of its {columns} columns abstain")
         abstain = _EAT_ABSTENTIONS[columns]
-        architecture = replace(
-            architecture, num_classes=columns - abstain, head="abstaining", head_args={"abstain": abstain}
-        )
-    preprocessing = _IMAGENET if state["conv1.weight"].shape[-1] == 7 else layout.small or _OPENOOD.get(columns)
-    require(
-        preprocessing or {"mean", "std"} <= overrides.keys(),
-        f"OpenOOD's normalisation for {columns} classes is unknown; give mean and std with --preprocessing",
-    )
-    uncropped: dict[str, Any] = {"resize": None} if "size" in overrides else {}
-    classifier = Classifier.build(architecture, replace(preprocessing or Preprocessing(32), **uncropped | overrides))
-    load_exactly(classifier.backbone, state)
-    load_exactly(classifier.head.linear, linear)
-    classifier.provenance = replace(classifier.provenance, own_detector=layout.own_detector)
-    return classifier
+        return replace(architecture, num_classes=columns - abstain, head="abstaining", head_args={"abstain": abstain})
+    return architecture
+
+
+def _preprocessing(name: str, network: Recognised, classes: int) -> Preprocessing | None:
+    if not network.is_small:
+        is_inaturalist = classes == _INATURALIST_CLASSES and name in ("glmc", "mislas", "balms")
+        return Preprocessing(224, 256, *COMMON["iNaturalist"]) if is_inaturalist else _IMAGENET
+    small = LAYOUTS[name].small
+    return small.get(classes) if isinstance(small, Mapping) else small

@@ -2,23 +2,24 @@
 
 import io
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
+from torch import nn
 
 from ltood import files
 from ltood.errors import InputError, require, unknown
-from ltood.models import baselines, stock, weightfiles
+from ltood.models import backbones, baselines, custom, evidence, families, hub, state, stock, weightfiles
 from ltood.models.classifier import Architecture, Classifier
+from ltood.models.last_layer import OWN_NETWORK, HeadChoice
 from ltood.models.provenance import Progress, Provenance
-from ltood.models.state import load_exactly, unwrap
+from ltood.models.reading import Reading, Request, with_provenance
 from ltood.preprocessing import Preprocessing
 
 FORMAT = 2
-FORMATS = ("ltood", *baselines.LAYOUTS, "timm", "torchvision")
+FORMATS = ("ltood", *baselines.LAYOUTS, "timm", "torchvision", "transformers")
 PREFIX = "classifier."  # as in a Lightning checkpoint of a Method, so that one reader opens both
 
 
@@ -34,102 +35,283 @@ def write_torch(content: Any, path: Path) -> None:
 
 
 def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> None:
-    state = {PREFIX + key: value.cpu() for key, value in classifier.state_dict().items()}
-    write_torch({"ltood": entry(classifier), "state_dict": state}, Path(path))
+    weights = {PREFIX + key: value.cpu() for key, value in classifier.state_dict().items()}
+    write_torch({"ltood": entry(classifier), "state_dict": weights}, Path(path))
 
 
-def load_classifier(
-    path: str | os.PathLike[str],
-    format: str | None = None,
-    *,
-    backbone: str | None = None,
-    preprocessing: dict[str, Any] | None = None,
-    sha256: str | None = None,
+def classifier_from_entry(
+    entry: dict[str, Any], network: custom.Network | None = None, network_args: dict[str, Any] | None = None
 ) -> Classifier:
-    """A model in eval mode, from a file, a run's folder, a URL or the name of a pretrained timm model.
-
-    Args:
-        format: One of `FORMATS`; needed only where the keys leave a doubt.
-        backbone: The timm or torchvision model that a plain state dict belongs to.
-        preprocessing: Fields of `Preprocessing` that differ from the format's.
-        sha256: The file's checksum.
-    """
-    source, overrides = os.fspath(path), dict(preprocessing or {})
-    format = format and format.strip().lower()
-    if format and format not in FORMATS:
-        raise unknown("checkpoint format", format, FORMATS)
-    for key in overrides.keys() - (known := [field.name for field in fields(Preprocessing)]):
-        raise unknown("key of preprocessing", key, known)
-    file, config = Path(source).expanduser(), None
-    if source.startswith(("http://", "https://")):
-        content, source = weightfiles.download_weights(source, sha256), weightfiles.public_url(source)
-    elif not file.exists() and _is_timm_name(source):
-        name = source.removeprefix("timm:").removeprefix("timm/")
-        return _described(stock.read_pretrained(name, overrides), name, f"timm's pretrained {name}")
-    else:
-        file = file / "model.ckpt" if file.is_dir() else file
-        content, config = weightfiles.read_weights(file), stock.hub_config(file)
-        if sha256:
-            weightfiles.check_sha256(file, sha256)
-    try:
-        if format == "ltood" or (isinstance(content, dict) and "ltood" in content):
-            require(format in (None, "ltood"), f"it is ltood's own checkpoint, not {format}'s")
-            require(not overrides and not backbone, "it records its own backbone and preprocessing")
-            return _read_own(content)
-        state = unwrap(content)
-        format = format or _recognise(state, backbone, config)
-        if format in baselines.LAYOUTS:
-            marked = [name for name in baselines.candidates(state) if baselines.LAYOUTS.get(name)]
-            has_marker = any(layout.marker in state for layout in baselines.LAYOUTS.values())
-            require(not has_marker or format in marked, f"its keys are those of {' or '.join(marked)}, not {format}")
-            classifier = baselines.read_baseline(state, format, overrides)
-        else:
-            classifier = stock.read_stock(state, format, backbone, overrides, config)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
-    return _described(classifier, format, source)
-
-
-def _is_timm_name(source: str) -> bool:
-    is_file_name = source.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".param", ".tar"))
-    return source.startswith("timm:") or (not is_file_name and timm.is_model(source.removeprefix("timm/")))
-
-
-def _recognise(state: Any, backbone: str | None, config: dict[str, Any] | None) -> str:
-    if backbone or config:
-        return "torchvision" if backbone and backbone.startswith("torchvision/") else "timm"
-    found = baselines.candidates(state) or stock.libraries_with(state)
-    require(found, f"its keys ({', '.join(list(state)[:3])}, ...) fit no known format; name the model with --backbone")
-    differ = "the head that was trained (linear or aux_linear)" if "pascl_aux" in found else "preprocessing"
-    require(len(found) == 1, f"its keys fit {' and '.join(found)}, which differ in {differ}. Choose with --format.")
-    return found[0]
-
-
-def _described(classifier: Classifier, method: str, source: str) -> Classifier:
-    classifier.provenance = replace(classifier.provenance, method=method, source=source)
-    return classifier.eval()
-
-
-def classifier_from_entry(entry: dict[str, Any]) -> Classifier:
-    """The model that a checkpoint's `ltood` entry describes, built but without its weights."""
+    """The model that a checkpoint's `ltood` entry describes, built but without its weights. It imports nothing."""
     try:
         require(entry["format"] <= FORMAT, f"it has format {entry['format']}, from a newer ltood; upgrade")
+        require(
+            entry["architecture"] is not None,
+            "it was saved from a Classifier around your own modules, which it cannot build. "
+            "Load its `state_dict` into such a Classifier in Python.",
+        )
+        architecture = Architecture(**entry["architecture"])
         preprocessing = Preprocessing(**entry["preprocessing"])
-        if entry["format"] == 1:  # which always scaled 16-bit files by their full range
-            preprocessing = replace(preprocessing, bits=16)
-        classifier = Classifier.build(Architecture(**entry["architecture"]), preprocessing)
-        classifier.provenance = Provenance(**entry["provenance"])
+        provenance = Provenance(**entry["provenance"])
     except (KeyError, TypeError) as error:
         raise InputError(f"its description of the model is damaged ({error})") from error
+    if entry["format"] == 1:  # which always scaled 16-bit files by their full range
+        preprocessing = replace(preprocessing, bits=16)
+    if custom.ARGUMENTS in architecture.backbone_args:
+        classifier = Classifier.around(custom.rebuild(architecture, network, network_args), architecture, preprocessing)
+    else:
+        require(
+            backbones.is_known(architecture.backbone),
+            f"its backbone '{architecture.backbone}' is not registered, and a checkpoint never imports code. "
+            "Pass the file that registers it with --plugin FILE (in Python, import it first).",
+        )
+        classifier = Classifier.build(architecture, preprocessing)
+    classifier.provenance = provenance
     return classifier
 
 
-def _read_own(content: Any) -> Classifier:
+def load_classifier(
+    path: str | os.PathLike[str] | nn.Module,
+    format: str | None = None,
+    *,
+    backbone: str | None = None,
+    preprocessing: dict[str, Any] | Preprocessing | str | None = None,
+    sha256: str | None = None,
+    weights: str | None = None,
+    network: custom.Network | None = None,
+    network_args: dict[str, Any] | None = None,
+    head: str | os.PathLike[str] | dict[str, Any] | None = None,
+    stem: str | None = None,
+    images: evidence.Images | None = None,
+) -> Classifier:
+    """A model in eval mode. No code is run but that which `network` names.
+
+    Args:
+        path: A file, a folder, a URL, the name of a timm or Hugging Face model, or a module from normalised images to
+            logits, which is copied.
+        format: One of `FORMATS`; needed only where the keys leave a doubt.
+        backbone: The name of the backbone that a plain state dict belongs to.
+        preprocessing: The fields of `Preprocessing` that differ from the format's, or "auto" to choose the
+            normalisation from `images`. In a dict, `mean="auto"` does that too, and `check=False` turns off the checks.
+        sha256: The file's checksum.
+        weights: Which copy of the weights to read from a file that has several, such as "ema".
+        network: Your own network, as "nets.py:NAME", or as a function or class that builds it.
+        network_args: The arguments of `network`, or of `backbone`.
+        head: The last layer, where the file leaves a doubt: its file, name or kind, or a dict of `file`, `name`,
+            `kind` and `scale`.
+        stem: A ResNet's stem, one of `backbones.STEMS`.
+        images: Some of the training images, against which the normalisation is ranked and checked: PIL images, uint8
+            (N, 3, S, S), or a function from a `Preprocessing` to such a tensor.
+
+    Example:
+        >>> module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 32), nn.ReLU(), nn.Linear(32, 5))
+        >>> model = load_classifier(module, preprocessing={"size": 8, "mean": (0, 0, 0), "std": (1, 1, 1)})
+        >>> model(torch.zeros(2, 3, 8, 8, dtype=torch.uint8)).features.shape
+        torch.Size([2, 32])
+    """
+    request = Request(
+        format=_known_format(format),
+        backbone=backbone and backbones.canonical_name(backbone),
+        weights=weights,
+        head=HeadChoice.parse(head),
+        stem=stem and stem.strip().lower(),
+        network_args=dict(network_args or {}),
+        **_preprocessing_fields(preprocessing),
+    )
+    if isinstance(path, Classifier):
+        _refuse_options(request, "A Classifier has its own backbone and preprocessing")
+        return path.eval()
+    source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path))
+    content = None if isinstance(path, nn.Module) else _open(source, sha256)
+    shown = weightfiles.public_url(source) if weightfiles.is_url(source) else source
+    try:
+        if request.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
+            return _read_own(content, request, network)
+        with torch.random.fork_rng(devices=[]):  # building draws initial weights
+            reading = _read_foreign(source, content, request, path if isinstance(path, nn.Module) else network)
+        found = evidence.settle(reading, request, images)
+    except InputError as error:
+        raise InputError(f"{shown}: {error}") from error
+    if content is None and backbones.is_timms(source):
+        shown = f"timm's pretrained {source}"
+    return with_provenance(reading.classifier, method=reading.method, source=shown, evidence=found).eval()
+
+
+def _known_format(format: str | None) -> str | None:
+    format = format and format.strip().lower()
+    if format and format not in FORMATS:
+        raise unknown("checkpoint format", format, FORMATS)
+    return format or None
+
+
+def _preprocessing_fields(preprocessing: dict[str, Any] | Preprocessing | str | None) -> dict[str, Any]:
+    """The fields of a Request that `preprocessing` gives. Its values are checked before any file is read."""
+    if isinstance(preprocessing, str):
+        require(
+            preprocessing.strip().lower() == "auto",
+            f"--preprocessing is auto, or such as '{{mean: [...], std: [...], size: 32}}'; not '{preprocessing}'",
+        )
+        return {"auto": True}
+    given = dict(vars(preprocessing) if isinstance(preprocessing, Preprocessing) else preprocessing or {})
+    check = given.pop("check", True)
+    require(isinstance(check, bool), f"check must be true or false, not {check!r}")
+    automatic = [key for key in ("mean", "std") if isinstance(given.get(key), str) and given[key].lower() == "auto"]
+    overrides = {key: value for key, value in given.items() if key not in automatic}
+    require(not automatic or not {"mean", "std"} & overrides.keys(), "auto chooses mean and std together")
+    Preprocessing(8).changed(overrides)
+    return {"overrides": overrides, "auto": bool(automatic), "check": check}
+
+
+def _locate(source: str) -> str:
+    """A URL, the path of a file or of a transformers folder, or a model's canonical name."""
+    if weightfiles.is_url(source):
+        return source
+    path = Path(source).expanduser()
+    if not path.exists():
+        name = backbones.canonical_name(source)
+        is_path = source.lower().endswith(weightfiles.SUFFIXES) or (Path(name).parent.is_dir() and "/" in name)
+        is_name = backbones.is_timms(name) or hub.is_hub_name(name) or source.startswith("timm:")
+        return name if is_name and not is_path else str(path)
+    folder = path if path.is_dir() else path.parent
+    is_hub_layout = not (path / "model.ckpt").exists() if path.is_dir() else path.name in weightfiles.HUB_NAMES
+    if is_hub_layout and (folder / "config.json").is_file() and hub.is_transformers(hub.read_config(str(folder))):
+        return str(folder)
+    return str(weightfiles.file_in(path) if path.is_dir() else path)
+
+
+def _open(source: str, sha256: str | None) -> Any:
+    """What a file holds, or None for a model that its own library has to load."""
+    if weightfiles.is_url(source):
+        return weightfiles.download_weights(source, sha256)
+    path = Path(source)
+    is_name = not path.exists() and not source.lower().endswith(weightfiles.SUFFIXES)
+    if is_name and (backbones.is_timms(source) or (hub.is_hub_name(source) and not path.parent.is_dir())):
+        require(not sha256, f"--sha256 is for a file, and {source} is a model's name")
+        return None
+    if sha256 and path.exists():
+        weightfiles.check_sha256(weightfiles.file_in(path) if path.is_dir() else path, sha256)
+    return None if path.is_dir() else weightfiles.read_weights(path)
+
+
+def _refuse_options(request: Request, reason: str, *allowed: str) -> None:
+    """An option that would have no effect is an error, so that nobody believes that it had one."""
+    given = {
+        "backbone": request.backbone,
+        "preprocessing": request.overrides,
+        "weights": request.weights,
+        "head": request.head != HeadChoice(),
+        "stem": request.stem,
+        "network_args": request.network_args,
+    }
+    unused = [f"--{name}" for name, value in given.items() if value and name not in allowed]
+    require(not unused, f"{reason}; leave out {' and '.join(unused)}")
+
+
+def _read_own(content: Any, request: Request, network: custom.Network | None) -> Classifier:
     require(isinstance(content, dict) and {"ltood", "state_dict"} <= content.keys(), "it is not ltood's own checkpoint")
-    classifier = classifier_from_entry(content["ltood"])
+    require(request.format in (None, "ltood"), f"it is ltood's own checkpoint, not {request.format}'s")
+    _refuse_options(request, "it records its own backbone and preprocessing", *(["network_args"] if network else []))
+    with torch.random.fork_rng(devices=[]):
+        classifier = classifier_from_entry(content["ltood"], network, request.network_args)
     if content["ltood"]["format"] == 1 and "global_step" in content:
-        progress = Progress(steps=content["global_step"], planned_steps=None)
-        classifier.provenance = replace(classifier.provenance, progress=progress)
-    state = {k.removeprefix(PREFIX): v for k, v in content["state_dict"].items() if k.startswith(PREFIX)}
-    load_exactly(classifier, state)
+        with_provenance(classifier, progress=Progress(steps=content["global_step"], planned_steps=None))
+    own = {key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)}
+    state.load_exactly(classifier, own)
     return classifier.eval()
+
+
+def _read_foreign(source: str, content: Any, request: Request, network: custom.Network | None) -> Reading:
+    if content is None and not isinstance(network, nn.Module):
+        require(network is None, "--network needs the file of the weights, and this is a whole model")
+        return _read_from_library(source, request)
+    tensors = None if content is None else _tensors(content, request)
+    if network is not None:
+        require(request.format is None, "--network builds the whole model; leave out --format")
+        allowed = ["preprocessing", "network_args", *([] if tensors is None else ["weights"])]
+        _refuse_options(request, "the network's own code is the whole model", *allowed)
+        return custom.read_custom(network, tensors, request)
+    assert tensors is not None
+    require(request.format != "transformers", "give the folder that has its config.json and preprocessor_config.json")
+    if request.format not in baselines.LAYOUTS and (named := _named(source, content, tensors, request)):
+        return stock.read_named(tensors, named, request)
+    _refuse_options(request, "the keys decide the network", "preprocessing", "weights", "head", "stem", "backbone")
+    return _read_by_keys(tensors, request)
+
+
+def _read_from_library(source: str, request: Request) -> Reading:
+    config = None if backbones.is_timms(source) else hub.read_config(source)
+    library = "timm" if config is None or hub.is_timms(config) else "transformers"
+    require(request.format in (None, library), f"it is a model of {library}, not of {request.format}")
+    _refuse_options(request, f"{library} knows its network", "preprocessing")
+    if library == "timm":
+        return stock.read_pretrained_timm(source, request)
+    assert config is not None
+    require(hub.is_transformers(config), "its config.json is neither timm's nor transformers'; download its weights")
+    return stock.read_transformers(source, config, request)
+
+
+def _tensors(content: Any, request: Request) -> state.State:
+    """All weights in a file, with those of a head that was saved apart."""
+    tensors = state.flatten(content)
+    require(tensors, "it holds no state dict")
+    if request.head.file:
+        head = state.flatten(weightfiles.read_weights(Path(request.head.file).expanduser()), "head_file.")
+        require(head, f"{request.head.file} holds no state dict")
+        tensors = {f"checkpoint.{key}": value for key, value in tensors.items()} | head
+    return tensors
+
+
+def _named(source: str, content: Any, tensors: state.State, request: Request) -> stock.Named | None:
+    """The backbone, if the user, a config.json or a training script's arguments name it."""
+    file = Path(source)
+    recorded = stock.named_by_arguments(content)
+    if file.name in weightfiles.HUB_NAMES and (file.parent / "config.json").is_file():
+        config = hub.read_config(str(file.parent))
+        recorded = stock.named_by_config(config) if hub.is_timms(config) else None
+    name = request.backbone
+    if name is None:
+        return recorded
+    if request.format == "torchvision":
+        name = backbones.canonical_name(backbones.TORCHVISION + name.removeprefix(backbones.TORCHVISION))
+    if recorded and recorded.name == name:
+        return recorded
+    if backbones.is_on_hub(name):
+        config = hub.read_config(name)
+        require(
+            hub.is_timms(config), f"to read weights of {name}, save the model with save_pretrained, and give the folder"
+        )
+        return replace(stock.named_by_config(config), classes=None)
+    if name in families.SMALL and not request.network_args and state.roots(tensors, families.MARKERS):
+        return None  # the keys say more than the name: the widths, and the kind of shortcut
+    return stock.Named(name, classes=recorded.classes if recorded else None)
+
+
+def _read_by_keys(tensors: state.State, request: Request) -> Reading:
+    found = state.roots(tensors, [*families.MARKERS, *stock.FAMILIES])
+    require(
+        found,
+        f"its {len(tensors)} keys ({state.some(tensors)}) fit no known format. For a timm or torchvision model, give "
+        f"--backbone NAME. For any other: {OWN_NETWORK}",
+    )
+    located = state.locate(tensors, found, request.weights)
+    if not located.inside.keys() & set(families.MARKERS):
+        require(request.format not in baselines.LAYOUTS, f"its keys are not those of {request.format}")
+        return stock.read_named(tensors, stock.named_by_keys(located.inside, request.format), request)
+    network = families.recognise(located.inside)
+    require(
+        request.backbone in (None, network.name) or request.backbone == "cifar_resnet",
+        f"its keys are those of a {network.name}, not of a {request.backbone}",
+    )
+    name = request.format or _only_candidate(baselines.candidates(located, network))
+    if name not in baselines.LAYOUTS:
+        return stock.read_named(tensors, stock.named_resnet(network, name), request)
+    marked = baselines.marked(located, network)
+    is_right = not marked or name in (*marked, baselines.PLAIN) or (marked == ["oe"] and name == "openood")
+    require(is_right, f"its keys are those of {' or '.join(marked)}, not {name}")
+    return baselines.read_baseline(located, network, name, request)
+
+
+def _only_candidate(found: list[str]) -> str:
+    differ = "the head that was trained (linear or aux_linear)" if "pascl_aux" in found else "preprocessing"
+    require(len(found) == 1, f"its keys fit {' and '.join(found)}, which differ in {differ}. Choose with --format.")
+    return found[0]

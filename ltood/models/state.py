@@ -1,28 +1,147 @@
-"""State dicts: finding them in a file, and loading them with nothing missing or left over."""
+"""State dicts: finding a network's weights in a file, and loading them with nothing missing or left over."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
 
-from ltood.errors import require
+from ltood.errors import InputError, require
 
 State = dict[str, Tensor]
 
+_TRAINING_ENTRIES = re.compile(r"optim|sched|scaler|callbacks|loops|rng|hyper_?param|^(args|opt|amp)$", re.IGNORECASE)
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)", re.IGNORECASE)
+# What losses, metrics, weight averaging and profilers keep in a state dict. None of it takes part in a prediction.
+_BOOKKEEPING = re.compile(
+    r"criteri|loss|metric|(?<![a-z])(acc|accuracy|queue|prior)(?![a-z])|(class|cls)_(weight|count|num|freq)"
+    r"|n_averaged|total_(ops|params)|num_batches_tracked",
+    re.IGNORECASE,
+)
+_ACTS_ON_OUTPUT = re.compile(r"(bias|running_\w+|mean|std|scale\w*|temp\w*|tau|sigma|\bs)$")
 
-def _is_state(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value) and all(isinstance(v, Tensor) for v in value.values())
+
+@dataclass(frozen=True)
+class Located:
+    """One network's weights, and what lies beside them in the file."""
+
+    root: str  # the prefix of the network's keys
+    inside: State  # without that prefix
+    beside: State
 
 
-def unwrap(content: Any) -> State:
-    """The state dict in a file, without the prefixes that DataParallel and torch.compile add."""
-    if not _is_state(content):
-        found = [key for key, value in content.items() if _is_state(value)] if isinstance(content, Mapping) else []
-        require(found, "it holds no state dict")
-        require(len(found) == 1, f"it holds several state dicts ({', '.join(found)}); save one of them alone")
-        content = content[found[0]]
-    return {re.sub(r"^((module|_orig_mod)\.)+", "", str(key)): value for key, value in content.items()}
+def plain_key(key: str) -> str:
+    """Without what DataParallel, weight averaging and torch.compile add.
+
+    Example:
+        >>> plain_key("module.net._orig_mod.fc.weight")
+        'net.fc.weight'
+    """
+    return re.sub(r"(?<![^.])((module|_orig_mod)\.)+", "", key)
+
+
+def flatten(content: Any, prefix: str = "") -> State:
+    """The tensors of all state dicts in a file, each under its path with dots, without an optimiser's."""
+    if isinstance(content, list | tuple):
+        content = {index: part for index, part in enumerate(content) if isinstance(part, Mapping)}
+    if not isinstance(content, Mapping) or "param_groups" in content:
+        return {}
+    if {"current_model_state", "state_dict"} <= content.keys():  # as Lightning's WeightAveraging saves
+        content = {"model": content["current_model_state"], "averaged": content["state_dict"]}
+    # A tensor among other values, such as the best accuracy, is no weight. A weight's name has a dot, or neighbours do.
+    is_state = all(isinstance(value, Tensor) for value in content.values()) or any(
+        isinstance(value, Tensor) and "." in str(key) for key, value in content.items()
+    )
+    tensors = {}
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            if is_state:
+                tensors[plain_key(f"{prefix}{key}")] = value
+        elif not _TRAINING_ENTRIES.search(str(key)):
+            tensors |= flatten(value, f"{prefix}{key}.")
+    return tensors
+
+
+def roots(tensors: State, keys: Collection[str]) -> list[str]:
+    """The prefixes under which most of `keys` are found: one for each copy of the network."""
+    wanted = set(keys)
+    hits: Counter[str] = Counter()
+    for key in tensors:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+        hits.update(key[:start] for start in starts if key[start:] in wanted)
+    found = [root for root, count in hits.items() if count > max(hits.values()) / 2]
+    # A part of a network can have the same names as the whole.
+    return [
+        root
+        for root in found
+        if _AVERAGED.search(root) or not any(root.startswith(other) and hits[other] > hits[root] for other in found)
+    ]
+
+
+def locate(tensors: State, found: list[str], choice: str | None) -> Located:
+    """The copy that `choice` names, of those whose prefixes are `found`."""
+    root = _choose(found, choice, is_averaged=any(key.endswith("n_averaged") for key in tensors))
+    others = [other for other in found if other != root]
+    inside, beside = {}, {}
+    for key, value in tensors.items():
+        if any(_is_nearer(key, other, root) for other in others):
+            continue
+        if key.startswith(root):
+            inside[key.removeprefix(root)] = value
+        else:
+            beside[key] = value
+    return Located(root, inside, beside)
+
+
+def _is_nearer(key: str, other: str, root: str) -> bool:
+    """Whether a key belongs to another copy of the network than that at `root`."""
+    if key.startswith(other) and len(other) > len(root):
+        return True
+    if key.startswith(root):
+        return False
+    to_other, to_root = _shared_parts(key, other), _shared_parts(key, root)
+    if to_other != to_root:
+        return to_other > to_root
+    return bool(_AVERAGED.search(key)) == bool(_AVERAGED.search(other)) != bool(_AVERAGED.search(root))
+
+
+def _shared_parts(key: str, prefix: str) -> int:
+    pairs = zip(key.split("."), prefix.split("."), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _choose(found: list[str], choice: str | None, is_averaged: bool) -> str:
+    names = {root: root.removesuffix(".") or "model" for root in found}
+    listing = ", ".join(names.values())
+    if choice is None:
+        require(
+            len(found) == 1,
+            f"it holds {len(found)} sets of weights ({listing}). Choose one, as with --weights {names[found[-1]]}",
+        )
+        return found[0]
+    wanted = choice.strip().lower()
+    averaged = [root for root in found if _AVERAGED.search(root) or (is_averaged and len(found) == 1)]
+    readings = [
+        [root for root in found if names[root].lower() == wanted],
+        [root for root in found if wanted in names[root].lower().split(".") and root not in averaged],
+        [root for root in found if wanted in names[root].lower().split(".")],
+        averaged if _AVERAGED.fullmatch(wanted) else [],
+        [root for root in found if root not in averaged] if wanted in ("model", "plain", "raw") else [],
+    ]
+    for matches in readings:
+        if len(matches) == 1:
+            return matches[0]
+    raise InputError(f"--weights {choice} names no one set of its weights, which are: {listing}")
+
+
+def without_bookkeeping(rest: State, beside: State) -> State:
+    """The keys that could take part in a prediction, of those left over inside a network and those beside it."""
+    # A vector beside a network is as a rule a loss's class weights, unless its name says otherwise.
+    beside = {key: value for key, value in beside.items() if value.ndim > 1 or _ACTS_ON_OUTPUT.search(key)}
+    return {key: value for key, value in (rest | beside).items() if not _BOOKKEEPING.search(key)}
 
 
 def shapes(state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -30,7 +149,13 @@ def shapes(state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {k: tuple(v.shape) for k, v in state.items() if not k.endswith("num_batches_tracked")}
 
 
+def some(keys: Collection[str]) -> str:
+    """The first few keys, for a message."""
+    return "; ".join([*keys][:3]) + ("; ..." if len(keys) > 3 else "")
+
+
 def load_exactly(module: nn.Module, state: State) -> None:
+    """Load a state dict. A missing, unexplained, misshapen or non-finite weight is an error."""
     wanted, given = shapes(module.state_dict()), shapes(state)
     faults = {
         "weights are missing": [key for key in wanted if key not in given],
@@ -40,6 +165,13 @@ def load_exactly(module: nn.Module, state: State) -> None:
         ],
         "weights hold NaN or infinity": [key for key in given if not state[key].isfinite().all()],
     }
-    found = [f"{len(keys)} {fault} ({'; '.join(keys[:3])})" for fault, keys in faults.items() if keys]
+    found = [f"{len(keys)} {fault} ({some(keys)})" for fault, keys in faults.items() if keys]
     require(not found, " and ".join(found))
     module.load_state_dict(state, strict=False)
+
+
+def load_part(module: nn.Module, state: State) -> State:
+    """Load all of a module's weights from a state dict with plain keys, and return the entries that are left."""
+    own = {plain_key(key): key for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+    load_exactly(module, {own[key]: value for key, value in state.items() if key in own})
+    return {key: value for key, value in state.items() if key not in own}

@@ -1,8 +1,7 @@
-"""Plain timm and torchvision models: state dicts, and timm's pretrained weights by name."""
+"""Models of timm, torchvision and transformers, and state dicts of any backbone that has a name."""
 
-import json
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import timm
@@ -10,120 +9,227 @@ import torch
 from torch import nn
 
 from ltood.errors import InputError, require
-from ltood.models import backbones
-from ltood.models.backbones import TORCHVISION
+from ltood.models import backbones, families, hub, splitting
+from ltood.models.backbones import HUB_CONFIG, POSITION, TORCHVISION
 from ltood.models.classifier import Architecture, Classifier
-from ltood.models.state import State, load_exactly, shapes
+from ltood.models.last_layer import OWN_NETWORK, LastLayer, read_last_layer
+from ltood.models.midlevel import inspecting
+from ltood.models.networks import NETWORKS
+from ltood.models.reading import Basis, Reading, Request, assemble, with_classes
+from ltood.models.state import Located, State, load_part, locate, plain_key, roots, shapes, some
 from ltood.preprocessing import Preprocessing
 
 _SIZES = ("tiny", "small", "base", "large")
-_RESNETS = [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)]
-# By a key of the family, the models that are recognised without --backbone.
-_FAMILIES = {
-    "timm": {
-        "layer1.0.conv1.weight": _RESNETS,
-        "stem.conv_kxk.conv.weight": [f"repvgg_{size}" for size in ("a0", "a1", "a2", "b0", "b1", "b2", "b3")],
-        "stages.0.blocks.0.conv_dw.weight": [f"convnext_{size}" for size in ("atto", "femto", "pico", *_SIZES)],
-        "patch_embed.proj.weight": [f"vit_{size}_patch16_224" for size in _SIZES],
-    },
-    "torchvision": {
-        "layer1.0.conv1.weight": [f"{TORCHVISION}{name}.IMAGENET1K_V1" for name in _RESNETS],
-        "features.1.0.layer_scale": [f"{TORCHVISION}convnext_{size}" for size in _SIZES],
-        "conv_proj.weight": [f"{TORCHVISION}vit_{size}" for size in ("b_16", "b_32", "l_16", "l_32", "h_14")],
-    },
+# By a key of the family, its library and the models that are recognised without --backbone. ResNets are in families.py.
+FAMILIES = {
+    "stem.conv_kxk.conv.weight": [f"repvgg_{size}" for size in ("a0", "a1", "a2", "b0", "b1", "b2", "b3")],
+    "stages.0.blocks.0.conv_dw.weight": [f"convnext_{size}" for size in ("atto", "femto", "pico", *_SIZES)],
+    "patch_embed.proj.weight": [f"vit_{size}_patch16_224" for size in _SIZES],
+    "features.1.0.layer_scale": [f"{TORCHVISION}convnext_{size}" for size in _SIZES],
+    "conv_proj.weight": [f"{TORCHVISION}vit_{size}" for size in ("b_16", "b_32", "l_16", "l_32", "h_14")],
+    "features.denseblock1.denselayer1.conv1.weight": [
+        f"{TORCHVISION}densenet{depth}" for depth in (121, 161, 169, 201)
+    ],
 }
 
 
-def libraries_with(state: State) -> list[str]:
-    return [library for library, families in _FAMILIES.items() if families.keys() & state.keys()]
+@dataclass(frozen=True)
+class Named:
+    """A backbone that something names: the user, a config.json, a training script's arguments, or the keys."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    timm_config: dict[str, Any] | None = None  # a `pretrained_cfg` to use in place of the name's
+    changes: dict[str, Any] = field(default_factory=dict)  # fields of Preprocessing that differ from the name's
+    classes: list[str] | None = None
+
+    @property
+    def library(self) -> str:
+        if self.name.startswith(TORCHVISION):
+            return "torchvision"
+        return "timm" if backbones.is_timms(self.name) else self.name
 
 
-def _create(name: str, size: int, **options: Any) -> Any:
-    if name.startswith(TORCHVISION):
-        return backbones.create_torchvision(name, size, **options)
-    return backbones.create_timm(name, size, False, **options)
+def named_by_config(config: dict[str, Any]) -> Named:
+    """From timm's config.json."""
+    name, classes = config["architecture"], hub.class_names(config)
+    tag = config["pretrained_cfg"].get("tag") or ""
+    if classes is None and config.get("num_classes") == 1000 and tag.endswith("in1k"):
+        classes = list(timm.data.ImageNetInfo().label_names())
+    return Named(name, backbones.timm_model_args(config), config["pretrained_cfg"], classes=classes)
 
 
-def _classifier_key(model: Any) -> str:
-    layer = model.get_classifier() if hasattr(model, "get_classifier") else None
-    return next((n for n, m in model.named_modules() if m is layer), None) or backbones.last_linear(model)
+def named_by_arguments(content: Any) -> Named | None:
+    """From the arguments that timm's and torchvision's training scripts save beside the weights."""
+    saved = content.get("args") if isinstance(content, Mapping) else None
+    arguments = {key: value for key, value in getattr(saved, "__dict__", {}).items() if value not in (None, "")}
+    name = arguments.get("model")
+    if not isinstance(name, str):
+        return None
+    if "val_crop_size" in arguments:
+        changes = {
+            "size": arguments["val_crop_size"],
+            "resize": arguments.get("val_resize_size"),
+            "interpolation": arguments.get("interpolation", "bilinear"),
+        }
+        return Named(TORCHVISION + name, changes=changes)
+    name = backbones.canonical_name(name)
+    if not ({"arch", "version"} <= content.keys() and backbones.is_timms(name)):
+        return None
+    stock: Any = timm.models.get_pretrained_cfg(name)
+    config = stock.to_dict() | timm.data.resolve_data_config(arguments, stock.to_dict())
+    options = backbones.timm_model_args({"model_args": arguments.get("model_kwargs")})
+    if "gp" in arguments:
+        options["global_pool"] = arguments["gp"]
+    return Named(name, options, config)
 
 
-def _recognise(state: State, library: str) -> str:
-    for name in (name for key, names in _FAMILIES[library].items() if key in state for name in names):
+def named_by_keys(state: State, library: str | None) -> Named:
+    """The common model whose keys and shapes a state dict has."""
+    names = [name for marker, names in FAMILIES.items() if marker in state for name in names]
+    given = shapes(state)
+    for name in names:
+        if library == "timm" and "densenet" in name:  # timm has the same keys
+            name = name.removeprefix(TORCHVISION)
         with torch.device("meta"):
-            model = _create(name, backbones.stock_preprocessing(name).size)
-        free = (_classifier_key(model), "conv1.")  # the class count and a CIFAR stem may differ
-        own, given = (
-            {k: v for k, v in shapes(s).items() if not k.startswith(free)} for s in (model.state_dict(), state)
-        )
-        if own == given:
+            backbone = backbones.create_backbone(name, "default", {}, backbones.stock_preprocessing(name).size, False)
+        own = shapes(backbone.state_dict())
+        is_longer = any(value.ndim == 4 and key not in own for key, value in state.items())
+        if own.items() <= given.items() and not is_longer and len(given) - len(own) < 8:
             tags = timm.list_pretrained(f"{name}.*") if "vit_" in name else []
-            require(
-                len({backbones.stock_preprocessing(tag).mean for tag in tags}) < 2,
-                f"it is a {name}, whose weights differ in normalisation; give --backbone, such as {tags[:1]}",
-            )
-            return name
+            if len({backbones.stock_preprocessing(tag).mean for tag in tags}) > 1:
+                raise InputError(
+                    f"it is a {name}, whose weights differ in normalisation; give --backbone, such as {tags[0]}"
+                )
+            return Named(name)
     raise InputError(
-        f"its keys match no common {library} model, or some are missing or extra. Name the model with --backbone."
+        "its keys are like those of a timm or torchvision model, but of none of the common sizes, or some are missing "
+        "or extra. Name the model with --backbone NAME."
     )
 
 
-def hub_config(file: Path) -> dict[str, Any] | None:
-    """The config.json that timm writes beside a model's weights."""
+def named_resnet(network: families.Recognised, library: str) -> Named:
+    """A recognised ResNet for 224-pixel images, with the library's preprocessing."""
+    if library == "timm" or network.is_small:
+        return Named(network.name, network.options)
+    if network.is_standard_resnet:
+        return Named(f"{TORCHVISION}{network.name}.IMAGENET1K_V1")
+    config = {"input_size": (3, 224, 224), "interpolation": "bilinear"}
+    return Named(network.name, network.options, config | {"mean": Preprocessing.mean, "std": Preprocessing.std})
+
+
+def read_named(tensors: State, named: Named, request: Request) -> Reading:
+    """A state dict of the named backbone, with a last layer inside it or beside it."""
+    name, options = named.name, named.options | request.network_args
+    preprocessing = _preprocessing(named, request)
+    backbone = backbones.create_backbone(name, "default", options, preprocessing.size, pretrained=False)
+    keys = [plain_key(key) for key in shapes(backbone.state_dict())]
+    found = roots(tensors, keys) or roots(tensors, families.MARKERS)
+    require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(keys)}). {OWN_NETWORK}")
+    located = locate(tensors, found, request.weights)
+
+    stem = request.stem or "default"
+    has_no_stock = named.library == name
+    if "layer2.0.downsample.0.weight" in keys:
+        located = replace(located, inside=families.with_resnet_names(located.inside))
+    if _has_cifar_stem(backbone, located):
+        if name.startswith(TORCHVISION):  # timm's ResNets are the same networks, and can take that stem
+            name = name.removeprefix(TORCHVISION).partition(".")[0]
+        stem = request.stem or "cifar"
+        if named.timm_config is None:
+            has_no_stock = True
+            preprocessing = Preprocessing(32).changed(request.overrides)
+    if stem != "default":
+        backbone = backbones.create_backbone(name, stem, options, preprocessing.size, pretrained=False)
     try:
-        config = json.loads((file.parent / "config.json").read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
-        return None
-    is_its_own = file.name in ("model.safetensors", "pytorch_model.bin") and isinstance(config, dict)
-    return config if is_its_own and {"architecture", "pretrained_cfg"} <= config.keys() else None
+        rest = load_part(backbone, located.inside)
+    except InputError as error:
+        raise InputError(f"read as a {name}, {error}. If it is no such model: {OWN_NETWORK}") from error
+
+    layer = read_last_layer(rest, located.beside, backbones.feature_width(backbone, preprocessing.size), request.head)
+    architecture = Architecture(name, len(layer.weight), stem, options)
+    classifier = with_classes(assemble(backbone, architecture, layer, preprocessing), named.classes)
+    if named.library in ("timm", "torchvision"):
+        _check_against_whole_model(classifier, architecture)
+    is_stated = named.timm_config is not None and named.classes is not None
+    basis = Basis.NONE if has_no_stock else Basis.STATED if is_stated else Basis.FORMAT
+    return Reading(classifier, named.library, basis, size_is_assumed=has_no_stock)
 
 
-def read_stock(
-    state: State, library: str, backbone: str | None, overrides: dict[str, Any], config: dict[str, Any] | None
-) -> Classifier:
-    if config and not backbone:
-        name, preprocessing = config["architecture"], backbones.from_timm_config(config["pretrained_cfg"])
+def _preprocessing(named: Named, request: Request) -> Preprocessing:
+    size = request.overrides.get("size")
+    if named.timm_config is not None:
+        stock = backbones.from_timm_config(named.timm_config, size)
+    elif named.library == "timm":
+        stock = backbones.stock_preprocessing(named.name, size)
+    elif named.library == "torchvision" or named.name in NETWORKS:
+        stock = backbones.stock_preprocessing(named.name)
     else:
-        name = backbone or _recognise(state, library)
-        name = TORCHVISION + name.removeprefix(TORCHVISION) if library == "torchvision" else name
-        preprocessing = backbones.stock_preprocessing(name, overrides.get("size"))
-    with torch.device("meta"):
-        model = _create(name, overrides.get("size", preprocessing.size))
-    head, stem = _classifier_key(model), "default"
-    require(f"{head}.weight" in state, f"weights are missing ({head}.weight)")
-    if isinstance(model, timm.models.ResNet) and state.get("conv1.weight", torch.empty(0)).shape[-1] == 3:
-        require({"mean", "std"} <= overrides.keys(), "it has a CIFAR stem; give mean and std with --preprocessing")
-        stem, preprocessing = "cifar", Preprocessing(32)
-    preprocessing = replace(preprocessing, **overrides)
-    model = _create(name, preprocessing.size, num_classes=len(state[f"{head}.weight"]))
-    if stem == "cifar":
-        backbones.set_stem(model, name, stem)
-    load_exactly(model, state)
-    return _adopt(model, name, stem, preprocessing)
+        require(size, f"nothing says what size {named.name} takes; give it with --preprocessing '{{size: N}}'")
+        stock = Preprocessing(32)
+    return stock.changed(named.changes).changed(request.overrides)
 
 
-def read_pretrained(name: str, overrides: dict[str, Any]) -> Classifier:
-    preprocessing = replace(backbones.stock_preprocessing(name, overrides.get("size")), **overrides)
-    model = backbones.create_timm(name, overrides.get("size"), True)
-    classifier = _adopt(model, name, "default", preprocessing)
-    if classifier.num_classes == 1000 and "in1k" in (model.pretrained_cfg.get("tag") or ""):
-        classifier.provenance = replace(classifier.provenance, classes=list(timm.data.ImageNetInfo().label_names()))
-    return classifier
+def _has_cifar_stem(backbone: nn.Module, located: Located) -> bool:
+    own, given = (state.get("conv1.weight") for state in (backbone.state_dict(), located.inside))
+    return own is not None and given is not None and own.shape[-1] == 7 and given.shape[-1] == 3
 
 
-@torch.no_grad()
-def _adopt(model: Any, name: str, stem: str, preprocessing: Preprocessing) -> Classifier:
-    """Split a whole model into backbone and head, and make sure that the parts give its logits."""
+def _check_against_whole_model(classifier: Classifier, architecture: Architecture) -> None:
+    """Make sure that the library's whole model is its backbone followed by one linear layer."""
+    name, size, linear = architecture.backbone, classifier.preprocessing.size, classifier.head.linear
+    if architecture.stem != "default":  # a ResNet, which is
+        return
+    if name.startswith(TORCHVISION):
+        whole = backbones.create_torchvision(name, size, num_classes=len(linear.weight))
+        last = whole.get_submodule(backbones.last_linear(whole))
+    else:
+        options = architecture.backbone_args | {"num_classes": len(linear.weight)}
+        whole = backbones.create_timm(name, size, False, **options)
+        last = whole.get_classifier()
     unsplittable = f"{name} does not end in one linear layer on its features, which the detectors need"
-    key = _classifier_key(model)
-    head = model.get_submodule(key)
-    require(isinstance(head, nn.Linear | nn.Conv2d), unsplittable)
-    classifier = Classifier.build(Architecture(name, len(head.weight), stem), preprocessing).eval()
-    load_exactly(classifier.backbone, {k: v for k, v in model.state_dict().items() if not k.startswith(f"{key}.")})
-    bias = torch.zeros(len(head.weight)) if head.bias is None else head.bias
-    load_exactly(classifier.head.linear, {"weight": head.weight.flatten(1), "bias": bias})
-    probe = torch.rand(1, 3, preprocessing.size, preprocessing.size, generator=torch.Generator().manual_seed(0))
-    theirs = model.eval()((probe - classifier.mean) / classifier.std)
-    require(torch.allclose(classifier(probe).logits, theirs, atol=1e-3 * float(theirs.abs().max())), unsplittable)
-    return classifier
+    require(isinstance(last, nn.Linear | nn.Conv2d) and last.weight.numel() == linear.weight.numel(), unsplittable)
+    whole.load_state_dict(classifier.backbone.state_dict(), strict=False)
+    last.weight, last.bias = nn.Parameter(linear.weight.detach().reshape(last.weight.shape)), linear.bias
+    probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    with inspecting(whole):
+        ours, theirs = linear(classifier.backbone(probe)), whole(probe)
+    require(torch.allclose(ours, theirs, atol=1e-3 * float(theirs.abs().max())), unsplittable)
+
+
+def read_pretrained_timm(name: str, request: Request) -> Reading:
+    """A timm model by its name, or by its name on the Hub, with the weights that timm downloads."""
+    if backbones.is_on_hub(name):
+        named = named_by_config(hub.read_config(name))
+        source = name
+    else:
+        backbones.stock_preprocessing(name)  # which names a mistyped tag
+        config: Any = timm.models.get_pretrained_cfg(name)
+        named = named_by_config(
+            {"architecture": name, "num_classes": config.num_classes, "pretrained_cfg": config.to_dict()}
+        )
+        source = None
+    model = backbones.create_timm(named.name, request.overrides.get("size"), True, source, **named.options)
+    require(
+        model.num_classes > 0 or request.head.file,
+        f"it is a backbone with no last layer. To use it: ltood train --config frozen --model.backbone {name}",
+    )
+    if source is None and model.pretrained_cfg.get("label_names"):  # timm reads them from the Hub with the weights
+        named = replace(named, classes=hub.class_names(model.pretrained_cfg))
+    return replace(read_named(model.state_dict(), named, request), method=name, basis=Basis.STATED)
+
+
+def read_transformers(source: str, config: dict[str, Any], request: Request) -> Reading:
+    """A transformers image classifier, from a folder or the Hub."""
+    try:
+        stock = hub.preprocessing(source)
+    except InputError:
+        if not (request.states_normalisation and "size" in request.overrides):
+            raise
+        stock = Preprocessing(32)
+    preprocessing = stock.changed(request.overrides)
+    parts = splitting.split(hub.whole_classifier(config, preprocessing.size, source), preprocessing.size)
+    options = {HUB_CONFIG: config, POSITION: parts.backbone.position}
+    architecture = Architecture(source, len(parts.weight), backbone_args=options)
+    classifier = assemble(parts.backbone, architecture, LastLayer(parts.weight, parts.bias), preprocessing)
+    return Reading(with_classes(classifier, hub.class_names(config)), source, Basis.STATED)

@@ -1,28 +1,26 @@
 """Opening and downloading weight files. No code in a file is ever run."""
 
+import filecmp
 import hashlib
 import pickle
 import re
-import warnings
 import zipfile
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
-import numpy as np
 import safetensors.torch
-import torch
 from filelock import FileLock
 
 from ltood.errors import InputError, require
 from ltood.files import cache_folder
+from ltood.models import unpickling
 
-_scalar = np.float64(0).__reduce__()[0]
-# The baselines keep accuracy histories as NumPy scalars, under NumPy 1's name or NumPy 2's.
-_NUMPY_SCALARS: list[Any] = [
-    _scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype,
-    np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType,
-]  # fmt: skip
+SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".param", ".tar", ".th", ".t7")
+HUB_NAMES = ("model.safetensors", "pytorch_model.bin")  # of the weights that a config.json beside them describes
+_MAX_ENTRIES = 10_000  # of a folder that is searched
 
 
 def read_weights(file: Path, name: str | None = None) -> Any:
@@ -47,8 +45,7 @@ def read_weights(file: Path, name: str | None = None) -> Any:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(file)
-        with torch.serialization.safe_globals(_NUMPY_SCALARS), warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True)
+        return unpickling.load(file)
     except pickle.UnpicklingError as error:
         kind = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
@@ -57,6 +54,31 @@ def read_weights(file: Path, name: str | None = None) -> Any:
         ) from error
     except Exception as error:  # a damaged file fails in many ways
         raise InputError(f"{name} is cut off or damaged; download it again ({type(error).__name__})") from error
+
+
+def file_in(folder: Path) -> Path:
+    """The checkpoint in a folder: a run's model.ckpt, or the only weight file at any depth."""
+    if (folder / "model.ckpt").is_file():
+        return folder / "model.ckpt"
+    for name in HUB_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    found = _weight_files(folder.iterdir()) or _weight_files(islice(folder.rglob("*"), _MAX_ENTRIES))
+    require(found, f"{folder} holds no checkpoint: no model.ckpt, and no other file that ends in {', '.join(SUFFIXES)}")
+    # timm keeps its last and its best weights under several names.
+    if all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
+        return found[0]
+    names = [str(file.relative_to(folder)) for file in found]
+    best = next((file for file in found if "best" in file.name), found[-1])
+    raise InputError(
+        f"{folder} holds {len(found)} checkpoints ({', '.join(names[:8])}). Name one, as with --checkpoint {best}"
+    )
+
+
+def _weight_files(paths: Iterable[Path]) -> list[Path]:
+    return sorted(
+        path for path in paths if path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and path.is_file()
+    )
 
 
 def _check_archive(file: Path, name: str) -> None:
@@ -73,6 +95,10 @@ def check_sha256(file: Path, expected: str) -> None:
     with open(file, "rb") as stream:
         found = hashlib.file_digest(stream, "sha256").hexdigest()
     require(found == expected.strip().lower(), f"{file} has the SHA-256 checksum {found}, not {expected}")
+
+
+def is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
 
 
 def public_url(url: str) -> str:
