@@ -1,7 +1,8 @@
-"""Detectors' time to fit and score, on synthetic long-tailed features.
+"""Detectors' processor time to fit and score on one thread, with synthetic long-tailed features.
 
 pip install pytorch-ood==0.4.0
 python benchmarks/detectors.py peer                     # beside pytorch-ood, at CIFAR-100-LT's size
+python benchmarks/detectors.py defaults                 # the default detectors together, at that size
 python benchmarks/detectors.py scale                    # time and memory at 1 and 10 times that size
 python benchmarks/detectors.py imagenet [NAME ...]      # the same at ImageNet-LT's size
 """
@@ -10,6 +11,7 @@ import argparse
 import logging
 import multiprocessing
 import resource
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -20,6 +22,7 @@ from tabulate import tabulate
 
 import ltood
 from ltood.data.longtail import long_tail_counts
+from ltood.detectors import DEFAULT, Training
 
 SIZES = {"1x": (10847, 512, 100, 20000), "10x": (108470, 512, 100, 200000), "imagenet": (115846, 2048, 1000, 100000)}
 
@@ -28,24 +31,26 @@ def synthetic(count: int, width: int, classes: int, queries: int) -> tuple[torch
     torch.manual_seed(0)
     profile = torch.tensor(long_tail_counts(500, classes, 100))
     labels = torch.repeat_interleave(profile)[torch.arange(count) * profile.sum() // count]
-    means, features, asked = torch.randn(classes, width), torch.randn(count, width), torch.randn(queries, width).relu_()
+    means = torch.randn(classes, width)
+    features = torch.randn(count, width)
+    asked = torch.randn(queries, width).relu_()
     for chunk, of in zip(features.split(4096), labels.split(4096), strict=True):
         chunk.add_(means[of]).relu_()
     return features, labels, means / width**0.5, torch.zeros(classes), asked
 
 
 def best_of(work: Callable[[], Any]) -> float:
-    """The fastest of up to 9 calls, within about 3 seconds."""
+    """The least processor time of up to 9 calls, within about 3 seconds."""
     times: list[float] = []
     while len(times) < 9 and sum(times) < 3:
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return min(times)
 
 
 @torch.no_grad()
-def peer() -> None:
+def peer(names: list[str]) -> None:
     from pytorch_ood import detector as po
 
     z, y, w, b, q = synthetic(*SIZES["1x"])
@@ -75,23 +80,44 @@ def peer() -> None:
         "msp": ({}, lambda: po.MaxSoftmax(None).predict_logits(head(q))),
         "max_logit": ({}, lambda: po.MaxLogit(None).predict_logits(head(q))),
         "gen": ({}, lambda: po.GEN(None).predict_logits(head(q))),
+        "nnguide": ({"k": 10}, on_features(lambda: po.NNGuide(None, head, 10))),
+        "she": ({}, on_features(lambda: po.SHE(None, head))),
+        "lts": ({}, lambda: po.LTS(None, head).predict_features(q)),
+        "vra": ({}, lambda: po.VRA(None, head).fit_feature_maps(z, y).predict_feature_maps(q)),
+        "kl_matching": ({}, lambda: po.KLMatching(None).fit_logits(head(z)).predict_logits(head(q))),
     }
     rows = []
-    for name, (params, work) in cases.items():
+    for name in names or cases:
+        params, work = cases[name]
         ours = best_of(lambda n=name, p=params: ltood.create_detector(n, **p).fit(z, y, w, b).score(q))
-        rows.append([name, 1000 * ours, 1000 * (theirs := best_of(work)), theirs / ours])
+        theirs = best_of(work)
+        rows.append([name, 1000 * ours, 1000 * theirs, theirs / ours])
     print(
         tabulate(
             rows, ["Detector", "ltood, ms", "pytorch-ood, ms", "Times faster"], "github", ("", ".0f", ".0f", ".2f")
         )
     )
+    print(f"Geometric mean: {statistics.geometric_mean(row[3] for row in rows):.2f} times faster")
+
+
+def defaults(names: list[str]) -> None:
+    z, y, w, b, q = synthetic(*SIZES["1x"])
+    training = Training({"features": z, "midlevel": z.flip(1)}, y, w, b)
+    rows = []
+    for name in names or DEFAULT:
+        start = time.process_time()
+        ltood.create_detector(name).fit_on(training).score(q, midlevel=q)
+        rows.append([name, time.process_time() - start])
+    print(tabulate([*rows, ["all", sum(row[1] for row in rows)]], ["Detector", "s"], "github", ".2f"))
 
 
 def measure(name: str, size: str, queries: int | None) -> tuple[float, float]:
+    torch.set_num_threads(1)
     z, y, w, b, q = synthetic(*SIZES[size][:3], queries or SIZES[size][3])
-    detector, start = ltood.create_detector(name), time.perf_counter()
+    detector = ltood.create_detector(name)
+    start = time.process_time()
     detector.fit(z, y, w, b, midlevel=z[:, :512]).score(q, midlevel=q[:, :512])
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def scale(names: list[str], sizes: list[str], queries: int | None) -> None:
@@ -103,13 +129,17 @@ def scale(names: list[str], sizes: list[str], queries: int | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("peer", "scale", "imagenet"))
-    parser.add_argument("names", nargs="*", default=["hpm", "mds", "encore", "fusion"])
+    parser.add_argument("what", choices=("peer", "defaults", "scale", "imagenet"))
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--queries", type=int, help="in place of the size's own")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     if options.what == "peer":
-        peer()
+        peer(options.names)
+    elif options.what == "defaults":
+        defaults(options.names)
     else:
-        scale(options.names, ["1x", "10x"] if options.what == "scale" else ["imagenet"], options.queries)
+        names = options.names or ["hpm", "mds", "encore", "fusion"]
+        scale(names, ["1x", "10x"] if options.what == "scale" else ["imagenet"], options.queries)

@@ -203,6 +203,11 @@ class Detector(nn.Module, metaclass=_Configured):
         for key, value in state.items():
             setattr(self, {"weight": "head_weight", "bias": "head_bias"}.get(key, key), value)
         self.width, self.derived = width, derived
+        if self.name == "fusion" and "cosine_mean" not in state:
+            vars(self).update(cosine_weight=0.0, by_class=False)
+        if "basis" in state:
+            self.origin = state.get("origin", torch.zeros(width, dtype=torch.float64))
+            self.first_columns = [0] * -(-len(state["basis"]) // 512)
         return self
 
 

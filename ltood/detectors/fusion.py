@@ -1,85 +1,159 @@
-"""ltood's own detector: HPM and Energy, plus an alarm from the middle of the network."""
+"""ltood's own detector: three scores from the last layer, plus an alarm from the middle of the network."""
 
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
 from ltood.detectors.errors import need
-from ltood.detectors.linalg import CHUNK, energy, squared_distances, unit
-from ltood.detectors.mahalanobis import HPM, nearest
+from ltood.detectors.linalg import CHUNK, ClassStatistics, energy, squared_distances, unit, whitening
+from ltood.detectors.mahalanobis import NO_COVARIANCE
 from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training
 from ltood.errors import require
 
+RIDGE = 1.0  # relative to the mean variance, as in `hpm`
 MIDLEVEL_RIDGE = 0.01
+PRIOR_IMAGES = 20  # a class's own statistics are mixed with this many images' worth of the overall ones
 
 
 @register_detector
 class Fusion(Detector):
-    """`z(z(log hpm) + energy_weight z(energy)) + midlevel_weight max(z(log mid-level hpm) - margin, 0)`.
+    """`std(std(log hpm) + energy_weight std(energy) + cosine_weight std(log(1 - cos))) + midlevel_weight alarm`.
 
-    `z` standardises over the training images, each left out of its own fit. The last layer tells
-    classes apart but discards texture, which gives far OOD away; the middle keeps it but is mere noise
-    on near OOD. So the middle counts only where it is unusual, past `margin` standard deviations.
+    `std` standardises over the training images, each left out of its own fit. `cos` is the largest cosine to a class
+    mean in HPM's metric, about the mean of those means.
+
+    The last layer tells classes apart but discards texture, which gives far OOD away; the middle keeps texture but is
+    mere noise on near OOD. So the middle counts only where it is unusual: `alarm = max(std(log hpm_mid) - margin, 0)`.
+    With `by_class`, that `std` is a class's own, or a known class that looks like a texture would set the alarm off.
+    It is averaged over three guesses at the class: the head's, `hpm`'s and `hpm_mid`'s.
     """
 
     name = "fusion"
-    sweep = {"energy_weight": (0.0, 0.3, 0.6), "midlevel_weight": (0.5, 1.0, 2.0)}
+    sweep = {"energy_weight": (0.0, 0.3, 0.6), "cosine_weight": (0.0, 1.0), "midlevel_weight": (0.5, 1.0, 2.0)}
     energy_weight: float = 0.3
     midlevel_weight: float = 1.0
-    margin: float = 1.0
+    margin: float = 0.75
+    cosine_weight: float = 1.0
+    by_class: bool = True
 
     @property
     def reads(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("features", "logits", "midlevel") if self.midlevel_weight else ("features", "logits")
 
     def check(self) -> None:
-        require(self.energy_weight >= 0 and self.midlevel_weight >= 0, "the weights cannot be negative")
+        weights = (self.energy_weight, self.cosine_weight, self.midlevel_weight)
+        require(min(weights) >= 0, "the weights cannot be negative")
 
     def learn(self, training: Training) -> None:
-        last = HPM().fit_on(training)
-        self.whiten, self.centres = last.whiten, last.centres
-        energies = torch.cat([energy(chunk) for chunk in training.logits.split(CHUNK)])
-        columns = [_log(left_out_distances(last, training.features, training.labels)), energies]
+        need(
+            training.has_output("midlevel") or not self.midlevel_weight,
+            "it needs mid-level features (the `midlevel` output); set midlevel_weight to 0 to do without them",
+        )
+        logits = training.logits
+        statistics = training.statistics(on_sphere=True)
+        self.whiten, self.centres = _metric(statistics, RIDGE)
+        distances, cosines = _left_out(statistics, self.whiten, self.centres)
+        columns = [_log(distances), energy(logits)]
         if self.midlevel_weight:
-            midlevel = training.output("midlevel")
-            middle = HPM(relative_ridge=MIDLEVEL_RIDGE).fit(midlevel, training.labels)
-            self.mid_whiten, self.mid_centres = middle.whiten, middle.centres
-            columns.append(_log(left_out_distances(middle, midlevel, training.labels)))
-        # Left out, the image of a one-image class would have no class.
-        terms = torch.stack(columns, 1)[torch.bincount(training.labels)[training.labels] > 1]
-        self.mean, deviation = terms.mean(0), terms.std(0)
-        self.scale = torch.where(deviation > 0, 1 / deviation, 0)
+            middle = training.statistics(on_sphere=True, of="midlevel")
+            self.mid_whiten, self.mid_centres = _metric(middle, MIDLEVEL_RIDGE)
+            columns.append(_log(_left_out(middle, self.mid_whiten, self.mid_centres)[0]))
+
+        usable = statistics.counts[statistics.index] > 1  # left out, the image of a one-image class has no class
+        terms = torch.stack(columns, 1)[usable]
+        angles = _log_angle(cosines[usable])
+        self.mean, self.scale = _standardisation(terms)
+        self.cosine_mean, self.cosine_scale = _standardisation(angles)
         z = (terms - self.mean) * self.scale
-        self.spread = (z[:, 0] + self.energy_weight * z[:, 1]).std()
+        blend = z[:, 0] + self.energy_weight * z[:, 1]
+        self.spread = (blend + self.cosine_weight * (angles - self.cosine_mean) * self.cosine_scale).std()
         need(self.spread > 1e-6, "the training images all score the same")
+        if self.midlevel_weight and self.by_class:
+            require(training.labels.max() < logits.shape[1], "A label is outside the logits")
+            self.classes = statistics.classes
+            self.class_mean, self.class_deviation = _by_class(z[:, 2], training.labels[usable], logits.shape[1])
 
     def forward(self, features: Tensor, logits: Tensor, midlevel: Tensor | None = None) -> Tensor:
-        columns = [_log(nearest(unit(features.double()) @ self.whiten, self.centres)), energy(logits)]
-        if midlevel is not None:
-            columns.append(_log(nearest(unit(midlevel.double()) @ self.mid_whiten, self.mid_centres)))
-        z = (torch.stack(columns, 1) - self.mean) * self.scale
-        alarm = (z[:, 2:] - self.margin).relu().sum(1)
-        return (z[:, 0] + self.energy_weight * z[:, 1]) / self.spread + self.midlevel_weight * alarm
+        whitened = unit(features.double()) @ self.whiten
+        distance, nearest = squared_distances(whitened, self.centres).min(1)
+        blend = self._standard(0, _log(distance))
+        blend = blend + self.energy_weight * self._standard(1, energy(logits))
+        if self.cosine_weight:
+            origin = self.centres.mean(0)
+            cosines = (unit(whitened - origin) @ unit(self.centres - origin).T).amax(1)
+            blend = blend + self.cosine_weight * (_log_angle(cosines) - self.cosine_mean) * self.cosine_scale
+        if midlevel is None or not self.midlevel_weight:
+            return blend / self.spread
+        distance, mid_nearest = squared_distances(unit(midlevel.double()) @ self.mid_whiten, self.mid_centres).min(1)
+        middle = self._standard(2, _log(distance))
+        if self.by_class:
+            guesses = torch.stack([logits.argmax(1), self.classes[nearest], self.classes[mid_nearest]])
+            middle = ((middle - self.class_mean[guesses]) / self.class_deviation[guesses]).mean(0)
+        return blend / self.spread + self.midlevel_weight * (middle - self.margin).clamp(min=0)
+
+    def _standard(self, column: int, values: Tensor) -> Tensor:
+        return (values - self.mean[column]) * self.scale[column]
 
 
 def _log(distances: Tensor) -> Tensor:
     return distances.clamp(min=1e-3).log()
 
 
-def left_out_distances(hpm: HPM, features: Tensor, labels: Tensor) -> Tensor:
-    """Each training image's score, had it no part in its class's mean or in the scatter (by Sherman-Morrison).
+def _log_angle(cosines: Tensor) -> Tensor:
+    return (1 - cosines).clamp(min=1e-6).log()
 
-    With few images for the width, a fitted image scores far lower than a new one, and all alike.
+
+def _metric(statistics: ClassStatistics, relative_ridge: float) -> tuple[Tensor, Tensor]:
+    """HPM's whitening matrix, and the whitened class means."""
+    need(statistics.mean_variance > 0, NO_COVARIANCE)
+    whiten = whitening(*statistics.pooled_spectrum, relative_ridge * statistics.mean_variance)
+    return whiten, statistics.means @ whiten
+
+
+def _standardisation(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of each column, and the factor that gives it deviation 1; a constant column's is 0."""
+    deviation = values.std(0)
+    return values.mean(0), torch.where(deviation > 1e-9, 1 / deviation, 0)
+
+
+def _by_class(z: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of standardised values in each class, drawn towards 0 and 1 where it is small."""
+    counts = torch.bincount(labels, minlength=classes) + PRIOR_IMAGES
+    mean = z.new_zeros(classes).index_add_(0, labels, z) / counts
+    squares = z.new_full((classes,), PRIOR_IMAGES).index_add_(0, labels, (z - mean[labels]).square())
+    return mean, (squares / counts).sqrt()
+
+
+def _left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each training image's least distance and largest cosine, had it no part in its class's mean or in the scatter.
+
+    With few images for the width, a fitted image scores far lower than a new one, and all alike. Leaving out an image
+    with the whitened residual `r` moves its class's mean by `-r / (n - 1)`, and by Sherman and Morrison's formula it
+    turns the inner product `a.b` into `a.b + gain (r.a) (r.b)`.
     """
-    _, index, counts = labels.unique(return_inverse=True, return_counts=True)
-    stretch, freedom, found = counts.double() / (counts - 1).clamp(min=1), len(labels) - len(counts), []
-    for chunk, own in zip(features.split(CHUNK), index.split(CHUNK), strict=True):
-        x, column = unit(chunk.double()) @ hpm.whiten, own[:, None]
-        residual, weight = x - hpm.centres[own], stretch[column] / freedom
-        along = (residual * x).sum(1, keepdim=True) - residual @ hpm.centres.T
-        leverage = weight * residual.square().sum(1, keepdim=True)
-        distances = squared_distances(x, hpm.centres) + weight * along.square() / (1 - leverage)
-        distances.scatter_(1, column, distances.gather(1, column) * stretch[column] ** 2)
-        found.append(distances.amin(1))
-    return torch.cat(found)
+    origin = centres.mean(0)
+    means = centres - origin
+    distances = []
+    cosines = []
+    for chunk, index in zip(statistics.features.split(CHUNK), statistics.index.split(CHUNK), strict=True):
+        own = index[:, None]
+        x = statistics.mapped(chunk) @ whiten - origin
+        r = x - means[index]
+        r_r = r.square().sum(1, keepdim=True)
+        r_x = (r * x).sum(1, keepdim=True)
+        shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
+        gain = 1 / (statistics.freedom / (1 + shift) - r_r)
+
+        r_mean = r @ means.T
+        mean_mean = means.square().sum(1).expand_as(r_mean)
+        mean_mean = mean_mean.scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
+        x_mean = (x @ means.T).scatter_add_(1, own, -shift * r_x)
+        r_mean.scatter_add_(1, own, -shift * r_r)
+
+        x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
+        mean_mean += gain * r_mean.square()
+        x_mean += gain * r_x * r_mean
+        distances.append((x_x - 2 * x_mean + mean_mean).amin(1))
+        cosines.append((x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1))
+    return torch.cat(distances), torch.cat(cosines)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,14 +19,14 @@ HOLD_OUT = 10  # every tenth image of a class sets the layers' scales instead of
 
 def gram_rows(maps: Tensor, orders: int) -> Tensor:
     """(N, orders * C): the signed r-th root of the row sums of `F^r (F^r)^T`, without forming it."""
-    rows, group = [], max((1 << 18) // maps[0].numel(), 1) if maps.is_cpu else len(maps)  # stay in cache
+    rows = []
+    group = max((1 << 18) // maps[0].numel(), 1) if maps.is_cpu else len(maps)  # stay in cache
     for part in maps.permute(0, 2, 3, 1).flatten(1, 2).split(group):
         scale = part.abs().amax((1, 2), keepdim=True).clamp(min=1e-12)  # or the powers overflow
         base = part / scale
         base = base * (base.abs() > 1e-7)  # or they turn denormal, which is very slow
-        power, sums = base, []
-        for order in range(orders):
-            power = power * base if order else power
+        sums = []
+        for power in accumulate([base] * orders, torch.mul):
             sums.append((power.sum(2)[:, None] @ power)[:, 0])
         total = torch.stack(sums, 1)
         roots = 1 / torch.arange(1, orders + 1, device=maps.device)[:, None]
@@ -63,15 +64,18 @@ class Gram(ImageDetector):
         for label in labels.unique():
             held_out[(labels == label).nonzero()[HOLD_OUT - 1 :: HOLD_OUT, 0].cpu()] = True
         need(held_out.any(), f"it holds out every {HOLD_OUT}th image of a class, and no class has that many")
-        held, done = [], 0
+        held = []
+        done = 0
         for images in batches:
             layers, logits = self._run(model, images)
-            rows, here = torch.cat(layers, 1), slice(done, done + len(images))
+            rows = torch.cat(layers, 1)
+            here = slice(done, done + len(images))
             if not done:
                 self.sizes = torch.tensor([layer.shape[1] for layer in layers])
                 self.low = rows.new_full((logits.shape[1], rows.shape[1]), torch.inf)
                 self.high = -self.low
-            out, done = held_out[here].to(rows.device), done + len(images)
+            done += len(images)
+            out = held_out[here].to(rows.device)
             owner = labels[here].to(rows.device)[~out, None].expand(-1, rows.shape[1])
             self.low.scatter_reduce_(0, owner, rows[~out], "amin")
             self.high.scatter_reduce_(0, owner, rows[~out], "amax")

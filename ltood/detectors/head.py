@@ -21,7 +21,8 @@ class FDBD(Detector):
         weight = self.head_weight.double()
         gaps = squared_distances(weight, weight).fill_diagonal_(torch.inf)
         need(gaps.min() > 1e-12 * weight.square().sum(1).max(), "two classes have equal weights and no boundary")
-        self.mean, self.closeness = training.features.mean(0), gaps.rsqrt().float()
+        self.mean = training.features.mean(0)
+        self.closeness = gaps.rsqrt().float()
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
         top, predicted = logits.max(1)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ltood.detectors.base import Detector
 from ltood.detectors.errors import need
-from ltood.detectors.linalg import unit
+from ltood.detectors.linalg import against_bank, unit
 from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training
 from ltood.errors import require
@@ -27,24 +27,16 @@ class KNN(Detector):
         require(self.k is None or self.k >= 1, "k must be at least 1")
 
     def learn(self, training: Training) -> None:
-        smallest = 1 if not training.has_labels else int(training.labels.unique(return_counts=True)[1].min())
-        self.derived["k"] = k = self.k or min(3, smallest)
+        k = self.k or min(3, training.smallest_class)
         need(k <= len(training.features), f"k is {k}, and there are {len(training.features)} training images")
+        self.derived["k"] = k
         self.bank = unit(training.features)
         self.offsets = -0.5 * torch.linalg.vector_norm(self.bank, dim=1).square()  # 0 for a zero vector
 
     def forward(self, features: Tensor) -> Tensor:
         z = unit(features)
-        # From the vectors, since 2 - 2 cos loses the small distances.
-        return torch.linalg.vector_norm(z - self.bank[self._neighbours(z)], dim=1).double()
+        neighbours = self.bank[against_bank(self._kth_nearest, self.bank, z)]
+        return torch.linalg.vector_norm(z - neighbours, dim=1).double()  # 2 - 2 cos would lose the small distances
 
-    def _neighbours(self, z: Tensor) -> Tensor:
-        if torch.compiler.is_exporting():
-            return torch.addmm(self.offsets, z, self.bank.T).topk(self.derived["k"]).indices[:, -1]
-        found = []
-        rows = min(max((1 << 22) // len(self.bank), 256), len(z))
-        buffer = z.new_empty(rows, len(self.bank))
-        for part in z.split(rows):
-            closeness = torch.addmm(self.offsets, part, self.bank.T, out=buffer[: len(part)])
-            found.append(closeness.topk(self.derived["k"]).indices[:, -1])
-        return torch.cat(found)
+    def _kth_nearest(self, z: Tensor) -> Tensor:
+        return torch.addmm(self.offsets, z, self.bank.T).topk(self.derived["k"]).indices[:, -1]

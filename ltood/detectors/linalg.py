@@ -1,6 +1,6 @@
 """Linear algebra that several detectors and the geometry diagnostics share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import torch
@@ -25,6 +25,14 @@ def energy(logits: Tensor) -> Tensor:
     """-logsumexp, in float64."""
     top = logits.amax(1, keepdim=True)
     return -(top[:, 0].double() + (logits - top).exp_().sum(1).double().log())
+
+
+def against_bank(compare: Callable[..., Tensor], bank: Tensor, *queries: Tensor) -> Tensor:
+    """`compare(*queries)`, a few rows at a time, for a function that sets each row against every row of `bank`."""
+    if torch.compiler.is_exporting():  # an exported graph has no loop over its batch
+        return compare(*queries)
+    rows = max((1 << 22) // len(bank), 256)
+    return torch.cat([compare(*parts) for parts in zip(*(query.split(rows) for query in queries), strict=True)])
 
 
 def scatter(chunks: Iterable[Tensor]) -> Tensor:
@@ -54,6 +62,7 @@ def whitening(values: Tensor, vectors: Tensor, ridge: float = 0) -> Tensor:
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
+    """(N, K), between the rows of `x` (N, d) and those of `centres` (K, d)."""
     return torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
 
 
@@ -61,7 +70,8 @@ class ClassStatistics:
     """Means and residuals in float64, of the features or of their directions, for the classes present."""
 
     def __init__(self, features: Tensor, labels: Tensor, on_sphere: bool) -> None:
-        self.features, self.on_sphere = features, on_sphere
+        self.features = features
+        self.on_sphere = on_sphere
         self.classes, self.index, self.counts = labels.unique(return_inverse=True, return_counts=True)
         sums = features.new_zeros(len(self.classes), features.shape[1], dtype=torch.float64)
         for chunk, index in zip(features.split(CHUNK), self.index.split(CHUNK), strict=True):
@@ -141,5 +151,7 @@ def low_rank(residuals: Tensor) -> tuple[Tensor, Tensor]:
     count, width = residuals.shape
     values, vectors = principal(residuals @ residuals.T if count < width else residuals.T @ residuals)
     rank = min(int((values > 0).sum()), count - 1)
-    values, vectors = values[:rank], vectors[:, :rank].T
-    return values / max(count - 1, 1), unit(vectors @ residuals) if count < width else vectors
+    rows = vectors[:, :rank].T
+    if count < width:
+        rows = unit(rows @ residuals)
+    return values[:rank] / max(count - 1, 1), rows

@@ -26,6 +26,8 @@ class MSP(Detector):
 
 @register_detector
 class MaxLogit(Detector):
+    """Minus the largest logit (Hendrycks et al., 2022)."""
+
     name = "max_logit"
 
     def forward(self, logits: Tensor) -> Tensor:

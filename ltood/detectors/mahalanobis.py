@@ -7,20 +7,31 @@ from torch import Tensor
 
 from ltood.detectors.base import Detector
 from ltood.detectors.errors import need
-from ltood.detectors.linalg import ClassStatistics, squared_distances, unit, whitening
+from ltood.detectors.linalg import ClassStatistics, principal, squared_distances, unit, whitening
 from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training
 from ltood.errors import require
+
+BLOCK = 512  # rows of the per-class bases in one product
+NO_COVARIANCE = "no class has two different images, so there is no covariance"
 
 
 def nearest(whitened: Tensor, centres: Tensor) -> Tensor:
     return squared_distances(whitened, centres).amin(1).clamp(min=0)
 
 
-class Ridged(Detector):
-    """`ridge` is absolute. Left out, it is `relative_ridge` times the pooled covariance's mean eigenvalue."""
+class Gaussian(Detector):
+    """It models the features as they are, or their directions."""
 
     on_sphere: ClassVar[bool]
+
+    def _mapped(self, features: Tensor) -> Tensor:
+        return unit(features.double()) if self.on_sphere else features.double()
+
+
+class Ridged(Gaussian):
+    """`ridge` is absolute. Left out, it is `relative_ridge` times the pooled covariance's mean eigenvalue."""
+
     sweep = {"relative_ridge": (0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0)}
     replaces = {"ridge": "relative_ridge"}
     ridge: float | None = None
@@ -34,11 +45,8 @@ class Ridged(Detector):
             self.derived["relative_ridge"] = None
             return self.ridge
         self.derived["ridge"] = self.relative_ridge * statistics.mean_variance
-        need(self.derived["ridge"] > 0, "no class has two different images, so there is no covariance")
+        need(self.derived["ridge"] > 0, NO_COVARIANCE)
         return self.derived["ridge"]
-
-    def _mapped(self, features: Tensor) -> Tensor:
-        return unit(features.double()) if self.on_sphere else features.double()
 
 
 @register_detector
@@ -51,7 +59,7 @@ class RawPooled(Ridged):
     def learn(self, training: Training) -> None:
         statistics = training.statistics(self.on_sphere)
         self.whiten = whitening(*statistics.pooled_spectrum, self.resolve_ridge(statistics))
-        need(self.whiten.shape[1], "no class has two different images, so there is no covariance")
+        need(self.whiten.shape[1], NO_COVARIANCE)
         self.centres = statistics.means @ self.whiten
 
     def forward(self, features: Tensor) -> Tensor:
@@ -103,48 +111,67 @@ class PerClass(Ridged):
 
     def learn(self, training: Training) -> None:
         statistics = training.statistics(self.on_sphere)
-        ridge, self.means = self.resolve_ridge(statistics), statistics.means
-        ranks = (statistics.counts - 1).clamp(max=self.means.shape[1])
-        self.owner = torch.repeat_interleave(ranks)
-        self.basis = self.means.new_zeros(len(self.owner), self.means.shape[1])
-        self.offsets = self.means.new_zeros(len(self.owner))
-        sizes = ranks.tolist()
-        parts = self.basis.split(sizes), self.offsets.split(sizes), self.means, statistics.class_spectra()
-        for basis, offsets, mean, (values, vectors) in zip(*parts, strict=True):
-            # (S + rI)^-1 = (I - V diag(s / (s + r)) V^T) / r
-            basis[: len(values)] = vectors * (values / (values + ridge)).sqrt()[:, None]
-            offsets.copy_(basis @ mean)
+        ridge = self.resolve_ridge(statistics)
+        self.origin = statistics.overall_mean
+        self.means = statistics.means - self.origin
+        width = self.means.shape[1]
+
+        # Row j of each class's basis starts with j zeros. Sorted by j, a whole block of rows can skip those columns.
+        ranks = (statistics.counts - 1).clamp(max=width)
+        owner = torch.repeat_interleave(ranks)
+        place_in_class = torch.arange(len(owner), device=owner.device) - (ranks.cumsum(0) - ranks)[owner]
+        zeros, order = place_in_class.sort(stable=True)
+        self.owner = owner[order]
+        self.first_columns = zeros[::BLOCK].tolist()
+
+        # float32 is twice as fast, and good to about six digits unless a small ridge magnifies its rounding.
+        is_large = len(owner) * width > 1 << 20
+        is_tame = ridge >= 0.25 * statistics.mean_variance
+        dtype = torch.float32 if is_large and is_tame and owner.is_cpu else torch.float64
+        self.basis = self.means.new_zeros(len(owner), width, dtype=dtype)
+        self.offsets = self.basis.new_zeros(len(owner))
+        rows_by_class = order.argsort().split(ranks.tolist())
+        for (values, vectors), rows, mean in zip(statistics.class_spectra(), rows_by_class, self.means, strict=True):
+            # (S + rI)^-1 = (I - B^T B) / r, for B = diag(sqrt(s / (s + r))) V^T and for any rotation of it.
+            basis = torch.linalg.qr(vectors * (values / (values + ridge)).sqrt()[:, None], mode="r").R
+            self.basis[rows[: len(basis)]] = basis.to(dtype)
+            self.offsets[rows[: len(basis)]] = (basis @ mean).to(dtype)
 
     def forward(self, features: Tensor) -> Tensor:
-        v = self._mapped(features)
-        distances = squared_distances(self.means, v)
-        for basis, offsets, owner in zip(*(t.split(2048) for t in (self.basis, self.offsets, self.owner)), strict=True):
-            explained = torch.addmm(offsets[:, None], basis, v.T, beta=-1).square_()
-            distances.index_add_(0, owner, explained, alpha=-1)
-        return distances.amin(0).clamp(min=0) / self.params["ridge"]
+        v = self._mapped(features) - self.origin
+        columns = v.T.to(self.basis.dtype)
+        explained = columns.new_zeros(len(self.means), v.shape[0])
+        for block, first in enumerate(self.first_columns):
+            rows = slice(block * BLOCK, (block + 1) * BLOCK)
+            along = torch.addmm(self.offsets[rows, None], self.basis[rows, first:], columns[first:], beta=-1)
+            explained.scatter_add_(0, self.owner[rows, None].expand_as(along), along.square_())
+        return (squared_distances(self.means, v) - explained).amin(0).clamp(min=0) / self.params["ridge"]
 
 
 @register_detector
 class SpherePerClass(PerClass):
+    """`mahalanobis` of the features' directions."""
+
     name = "hc_md"
     on_sphere = True
 
 
 @register_detector
-class MDS(Detector):
+class MDS(Gaussian):
     """What OpenOOD calls Mahalanobis: pooled, with a pseudo-inverse and no ridge (Lee et al., 2018)."""
 
     name = "mds"
+    on_sphere = False
 
     def learn(self, training: Training) -> None:
-        statistics = training.statistics()
+        statistics = training.statistics(self.on_sphere)
         values, vectors = statistics.pooled_spectrum
         self.whiten = whitening(values * statistics.freedom / len(training.features), vectors)
-        need(self.whiten.shape[1], "no class has two different images, so there is no covariance")
+        need(self.whiten.shape[1], NO_COVARIANCE)
         self.centres = statistics.means @ self.whiten
 
     def forward(self, features: Tensor) -> Tensor:
-        return nearest(features.double() @ self.whiten, self.centres)
+        return nearest(self._mapped(features) @ self.whiten, self.centres)
 
 
 @register_detector
@@ -155,8 +182,9 @@ class RMDS(MDS):
 
     def learn(self, training: Training) -> None:
         super().learn(training)
-        self.mean = training.mean
-        self.background = whitening(*training.spectrum)
+        statistics = training.statistics(self.on_sphere)
+        self.mean = statistics.overall_mean
+        self.background = whitening(*principal(statistics.total_covariance))
 
     def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features) - ((features - self.mean) @ self.background).square().sum(1)
+        return super().forward(features) - ((self._mapped(features) - self.mean) @ self.background).square().sum(1)

@@ -41,7 +41,8 @@ class OpenMax(Detector):
     def learn(self, training: Training) -> None:
         predicted = torch.cat([self.apply_head(chunk).argmax(1) for chunk in training.features.split(CHUNK)])
         correct = torch.where(predicted == training.labels, predicted, -1)
-        means, fits = [], []
+        means = []
+        fits = []
         for label in range(len(self.head_weight)):
             logits = self.apply_head(training.features[correct == label]).double()
             tail = (logits - logits.mean(0)).norm(dim=1).sort().values[-self.tail_size :].cpu().numpy()

@@ -1,6 +1,7 @@
 """Scores after a small step of the input along a gradient."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +15,20 @@ from ltood.detectors.registry import register_detector
 from ltood.errors import require
 
 
-def ascend(objective: Callable[[Tensor], Tensor], images: Tensor, eps: float) -> Tensor:
-    """Move pixels in [0, 1] by `eps`, which is `eps / std` after normalisation. Nothing is clipped."""
+@contextmanager
+def with_gradients(images: Tensor) -> Iterator[Tensor]:
+    """uint8 images as floats in [0, 1] that take gradients."""
     # Lightning evaluates in inference mode, where enable_grad alone does not help.
     with torch.inference_mode(False), torch.enable_grad():
-        x = images.clone().float() / 255
+        yield (images.clone().float() / 255).requires_grad_()
+
+
+def ascend(objective: Callable[[Tensor], Tensor], images: Tensor, eps: float) -> Tensor:
+    """Move pixels in [0, 1] by `eps`, which is `eps / std` after normalisation. Nothing is clipped."""
+    with with_gradients(images) as x:
         if eps == 0:
-            return x
-        [gradient] = torch.autograd.grad(objective(x.requires_grad_()).sum(), x)
+            return x.detach()
+        [gradient] = torch.autograd.grad(objective(x).sum(), x)
     return x.detach() + eps * gradient.sign()
 
 

@@ -16,9 +16,25 @@ def percentile_of(values: Tensor, percentile: float) -> float:
     """By linear interpolation. torch.quantile refuses more than 2^24 values."""
     flat = values.flatten().cpu().numpy()
     place = (len(flat) - 1) * percentile / 100
-    ordered = np.partition(flat, low := int(place))
+    low = int(place)
+    ordered = np.partition(flat, low)
     above = ordered[low + 1 :].min() if low + 1 < len(flat) else ordered[low]
     return float(ordered[low]) + (float(above) - float(ordered[low])) * (place - low)
+
+
+def count_above(percentile: float, width: int) -> int:
+    """How many of `width` values lie above a percentile."""
+    return width - round(width * percentile / 100)
+
+
+def largest(h: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest values of each row and their places, in any order."""
+    if not h.is_cpu or torch.compiler.is_exporting():
+        return h.topk(count, sorted=False)
+    # NumPy selects with SIMD, several times faster than topk.
+    cut = h.shape[1] - count
+    places = torch.from_numpy(np.argpartition(h.detach().numpy(), cut, axis=1)[:, cut:])
+    return h.gather(1, places), places
 
 
 class Shaping(Detector):
@@ -70,18 +86,10 @@ class AshP(Shaping):
 
     def learn(self, training: Training) -> None:
         width = training.features.shape[1]
-        need(self._kept(width) > 0, f"percentile {self.percentile} keeps none of {width} features")
-
-    def _kept(self, width: int) -> int:
-        return width - round(width * self.percentile / 100)
+        need(count_above(self.percentile, width) > 0, f"percentile {self.percentile} keeps none of {width} features")
 
     def _top(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        if not h.is_cpu or torch.compiler.is_exporting():
-            return h.topk(self._kept(h.shape[1]), sorted=False)
-        # NumPy selects with SIMD, several times faster than topk.
-        cut = h.shape[1] - self._kept(h.shape[1])
-        places = torch.from_numpy(np.argpartition(h.detach().numpy(), cut, axis=1)[:, cut:])
-        return h.gather(1, places), places
+        return largest(h, count_above(self.percentile, h.shape[1]))
 
     def forward(self, features: Tensor) -> Tensor:
         values, places = self._top(features)
@@ -101,13 +109,16 @@ class Rescaling(AshP):
             )
 
     def _scaled_energy(self, shaped: Tensor, h: Tensor, top: Tensor) -> Tensor:
-        total, kept = h.sum(1).double(), top.sum(1).double()
+        total = h.sum(1).double()
+        kept = top.sum(1).double()
         factor = torch.where(kept > 0, total / kept, 1).exp()
         return energy((shaped @ self.head_weight.T) * factor[:, None] + self.head_bias)
 
 
 @register_detector
 class AshB(Rescaling):
+    """`ash_p`, with the sum of all activations shared equally among those that are kept."""
+
     name = "ash_b"
 
     def forward(self, features: Tensor) -> Tensor:
@@ -118,6 +129,8 @@ class AshB(Rescaling):
 
 @register_detector
 class AshS(Rescaling):
+    """`ash_p`, scaled by `exp(sum of all activations / sum of those that are kept)`."""
+
     name = "ash_s"
 
     def forward(self, features: Tensor) -> Tensor:

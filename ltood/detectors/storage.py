@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ltood import files
+from ltood.detectors import format1
 from ltood.detectors.base import Detector
 from ltood.detectors.registry import create_detector, find_detector, source_file
 from ltood.errors import InputError, require
@@ -126,7 +127,7 @@ def load_detector(path: str | os.PathLike[str]) -> Detector:
             tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118
         require(about["format"] <= FORMAT, f"it has format {about['format']}, from a newer ltood; upgrade")
         if about["format"] == 1:
-            about, tensors = _from_format_1(about, tensors)
+            about, tensors = format1.migrate(about, tensors)
         detector = _rebuild(about, None, "", tensors)
         require(isinstance(detector, Detector), "it holds no detector")
         detector.fitted_to = about["fitted_to"]
@@ -171,18 +172,3 @@ def _rebuild(about: dict[str, Any], fresh: Any, prefix: str, tensors: dict[str, 
     for key, value in state.items():
         setattr(module, key, value)
     return module
-
-
-def _from_format_1(about: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    renamed = {"weight": "head_weight", "bias": "head_bias"}
-    tensors = {renamed.get(key, key): tensor for key, tensor in tensors.items()}
-    return {
-        "name": about["name"],
-        "params": {key: repr(value) for key, value in about["params"].items()},
-        "plugin": None,
-        "fitted_to": None,
-        "values": {"width": repr(about["width"]), "derived": repr(about["derived"])},
-        "parameters": [],
-        "buffers": list(tensors),
-        "modules": {},
-    }, tensors

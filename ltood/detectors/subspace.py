@@ -23,16 +23,21 @@ def _require_dim(dim: int | None) -> None:
     require(dim is None or dim >= 1, "dim must be at least 1")
 
 
+def _rank(values: Tensor) -> int:
+    return int((values > 0).sum())
+
+
 def _need_rank(dim: int, values: Tensor, spare: int) -> None:
-    rank = int((values > 0).sum())
+    rank = _rank(values)
     need(1 <= dim <= rank - spare, f"dim is {dim}, and the training features span only {rank} dimensions")
 
 
 @register_detector
 class ENCORE(Detector):
-    """Energy of cosine logits, scaled by `exp(lam * the feature's share in the principal subspace)`.
+    """`-logsumexp_c(kappa cos(w_c, h))`, with `kappa = exp(lam |P h| / |h|)`, as in ENCORE's Algorithm 1.
 
-    Left out, `dim` is the fewest directions that hold `variance_ratio` of the variance.
+    `P` projects on the top `dim` principal directions of the training features. Left out, `dim` is the fewest
+    directions that hold `variance_ratio` of the variance, and at least one for each class.
     """
 
     name = "encore"
@@ -48,17 +53,51 @@ class ENCORE(Detector):
         require(0 < self.variance_ratio < 1, "variance_ratio must be between 0 and 1")
 
     def learn(self, training: Training) -> None:
-        values, vectors = training.spectrum
-        dim = self.dim or count_for_variance(values, self.variance_ratio)
+        self.directions = self._top_directions(*training.spectrum)
+        self.prototypes = unit(self.head_weight.double())
+
+    def _top_directions(self, values: Tensor, vectors: Tensor) -> Tensor:
+        if self.dim is None:
+            one_a_class = min(len(self.head_weight), _rank(values))
+            self.derived["dim"] = max(count_for_variance(values, self.variance_ratio), one_a_class)
+        else:
+            self.derived["variance_ratio"] = None
+        dim = self.params["dim"]
         if dim != len(values):  # the whole space is well defined whatever the rank
             _need_rank(dim, values, spare=0)
-        self.derived = {"dim": dim} if self.dim is None else {"variance_ratio": None}
-        self.directions, self.prototypes = vectors[:, :dim], unit(self.head_weight.double())
+        return vectors[:, :dim]
+
+    def _energy(self, z: Tensor, compared: Tensor) -> Tensor:
+        """With `kappa` from the direction `z`, and the cosines of the direction `compared`."""
+        kappa = (self.lam * (z @ self.directions).norm(dim=1, keepdim=True)).exp()
+        return energy(kappa * (compared @ self.prototypes.T))
 
     def forward(self, features: Tensor) -> Tensor:
         z = unit(features.double())
-        kappa = (self.lam * (z @ self.directions).norm(dim=1, keepdim=True)).exp()
-        return energy(kappa * (z @ self.prototypes.T))
+        return self._energy(z, z)
+
+
+@register_detector
+class CentredENCORE(ENCORE):
+    """`encore` with the cosine of `h` less the training mean to `w_c` less the head's mean row.
+
+    Neural collapse aligns the centred features with the weights. On a long tail the uncentred ones share a large
+    offset towards the frequent classes, which drowns the cosines. `P` is fitted to uncentred features, like the `h`
+    that it projects.
+    """
+
+    name = "encore_centred"
+
+    def learn(self, training: Training) -> None:
+        need(len(self.head_weight) > 1, "it needs a head with two classes or more")
+        self.mean = training.mean
+        self.directions = self._top_directions(*principal(training.covariance + torch.outer(self.mean, self.mean)))
+        weight = self.head_weight.double()
+        self.prototypes = unit(weight - weight.mean(0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        h = features.double()
+        return self._energy(unit(h), unit(h - self.mean))
 
 
 @register_detector
@@ -75,10 +114,13 @@ class ViM(Detector):
 
     def learn(self, training: Training) -> None:
         origin = -torch.linalg.pinv(self.head_weight.double(), rtol=1e-6) @ self.head_bias.double()
-        values, vectors = principal(scatter(chunk.sub_(origin) for chunk in training.chunks()))
-        self.derived["dim"] = dim = self.dim or int((values > 0).sum()) // 2
+        offset = training.mean - origin
+        values, vectors = principal(training.covariance + torch.outer(offset, offset))
+        dim = self.dim or _rank(values) // 2
+        self.derived["dim"] = dim
         _need_rank(dim, values, spare=1)
-        self.origin, self.outside = origin.float(), vectors[:, dim:].float()
+        self.origin = origin.float()
+        self.outside = vectors[:, dim:].float()
         chunks = training.features.split(CHUNK)
         top = torch.cat([self.apply_head(chunk).amax(1) for chunk in chunks]).mean()
         need(top > 0, "the mean top logit is not positive, which would reverse its residual term")
@@ -113,7 +155,8 @@ class NECO(Detector):
         deviation = covariance.diagonal().sqrt()
         self.deviation = torch.where(deviation > 1e-12 * self.mean.abs(), deviation, 1)
         values, vectors = principal(covariance / torch.outer(self.deviation, self.deviation))
-        self.derived["dim"] = dim = self.dim or min(100, int((values > 0).sum()) // 2)
+        dim = self.dim or min(100, _rank(values) // 2)
+        self.derived["dim"] = dim
         _need_rank(dim, values, spare=0)
         need(dim < len(values), f"with dim {dim}, the whole space, every image has the same share")
         self.directions = vectors[:, :dim]
@@ -171,7 +214,8 @@ class CoRP(CoP):
         return torch.addmm(self.phases, unit(h.double()), self.waves.T).cos_() * math.sqrt(2 / self.n_features)
 
     def learn(self, training: Training) -> None:
-        rng, device = np.random.RandomState(self.seed), training.features.device
+        rng = np.random.RandomState(self.seed)
+        device = training.features.device
         waves = math.sqrt(2 * self.gamma) * rng.normal(size=(self.n_features, training.features.shape[1]))
         self.waves = torch.as_tensor(waves, device=device)
         self.phases = torch.as_tensor(2 * math.pi * rng.rand(self.n_features), device=device)

@@ -72,6 +72,11 @@ class Training:
         return self._labels
 
     @property
+    def smallest_class(self) -> int:
+        """The number of images in the smallest class that has any; 1 without labels, as nothing more is certain."""
+        return int(self.labels.unique(return_counts=True)[1].min()) if self.has_labels else 1
+
+    @property
     def head(self) -> tuple[Tensor, Tensor]:
         if self._head is None:
             raise NotApplicable("it needs a linear head (weight and bias)")
@@ -90,14 +95,17 @@ class Training:
         """(N, K)."""
         return self.output("logits")
 
+    def has_output(self, name: str) -> bool:
+        return name in self._outputs or (name == "logits" and self.has_head)
+
     def output(self, name: str) -> Tensor:
         """One of the network's outputs, (N, ...). Logits that were not given come from the head."""
         if name == "features":
             return self.features
-        if name == "logits" and name not in self._outputs and self.has_head:
-            return torch.addmm(self.bias, self.features, self.weight.T)
-        if name not in self._outputs:
+        if not self.has_output(name):
             raise missing_output(name)
+        if name not in self._outputs:
+            return torch.addmm(self.bias, self.features, self.weight.T)
         return as_output(self._outputs[name], name, len(self.features)).to(self.features.device)
 
     def chunks(self) -> Iterator[Tensor]:

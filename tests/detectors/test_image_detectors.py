@@ -1,20 +1,29 @@
+import json
+
 import pytest
 import torch
 
 import ltood
+from ltood.data.standard import read_standard
+from ltood.detectors import load_detector, save_detector
 from ltood.detectors.gram import gram_rows
-from ltood.evaluation.extraction import Network
+from tests.detectors.pytorch_ood_values import small_network
+from tests.support import REFERENCE
 
 
 @pytest.fixture(scope="module")
 def parts(run):
-    model, data = ltood.load_classifier(run), ltood.LongTailData(train="digits:train", test="digits:test")
-    data.load()
-    train, test = (list(Network(model).batches(images, "")) for images in (data.train, data.test))
-    return model, train, torch.from_numpy(data.train.labels), test[0][:64]
+    model = ltood.load_classifier(run)
+    train, test = (read_standard("digits", split, run) for split in ("train", "test"))
+
+    def pixels(images):
+        crops = [torch.tensor(model.preprocessing.crop(images.open(i))) for i in range(len(images))]
+        return torch.stack(crops).permute(0, 3, 1, 2)
+
+    return model, pixels(train).split(256), torch.from_numpy(train.labels), pixels(test)[:64]
 
 
-@pytest.mark.parametrize("name", ["odin", "gram"])
+@pytest.mark.parametrize("name", ["odin", "gram", "adascale", "nac"])
 def test_contract(parts, name, tmp_path):
     model, train, labels, images = parts
     detector = ltood.create_detector(name).fit_images(model, train, labels)
@@ -22,8 +31,8 @@ def test_contract(parts, name, tmp_path):
         scores = detector.score_images(model, images.clone())
     assert scores.dtype == torch.float64
     assert ltood.ood_metrics(scores, detector.score_images(model, images // 4 + 96))["auroc"] > 80
-    ltood.save_detector(detector, tmp_path / "d")
-    alone = [ltood.load_detector(tmp_path / "d").score_images(model, image[None]) for image in images[:4]]
+    save_detector(detector, tmp_path / "d")
+    alone = [load_detector(tmp_path / "d").score_images(model, image[None]) for image in images[:4]]
     torch.testing.assert_close(torch.cat(alone), scores[:4], rtol=1e-2, atol=1e-3)
 
 
@@ -51,3 +60,35 @@ def test_gram_finds_no_deviation_in_the_images_that_set_its_bounds(parts):
     model, train, labels, _ = parts
     scores = ltood.create_detector("gram").fit_images(model, train, labels).score_images(model, train[0])
     assert 0.7 < (scores == 0).float().mean() < 0.95  # a tenth is held out, and some are misclassified
+
+
+def test_nac_matches_pytorch_ood():
+    model, train, images = small_network()
+    expected = json.loads((REFERENCE / "detectors" / "pytorch_ood.json").read_text())["on_the_small_network"]["nac"]
+    with torch.inference_mode():
+        detector = ltood.create_detector("nac", **expected["params"]).fit_images(
+            model, train.split(50), torch.arange(120) % 3
+        )
+    assert detector.score_images(model, images).tolist() == pytest.approx(expected["scores"], abs=1e-5)
+
+
+def test_adascale_follows_its_formula():
+    model, train, images = small_network()
+
+    def one_image(image):
+        x = ((image[None] / 255 - model.mean) / model.std).requires_grad_()
+        h = model.backbone(x)[0]
+        [gradient] = torch.autograd.grad(model.head(h).max(), x)
+        quiet = gradient.abs() <= gradient.abs().flatten().sort().values[8]  # 9 of 192
+        moved = model.backbone(x + 0.5 * gradient.sign() * quiet)[0]
+        order = h.argsort(descending=True)
+        return h.detach(), (moved[order[:2]].sum() + 10 * (h - moved)[order[0]].abs()).item()
+
+    reference = torch.tensor([one_image(image)[1] for image in train])
+    expected = []
+    for h, q in map(one_image, images):
+        percentile = 95 - 35 * (reference <= q).double().mean().item()
+        ratio = h.sum() / h.topk(40 - round(40 * percentile / 100)).values.sum()
+        expected.append(-model.head(h * ratio.exp()).logsumexp(0).item())
+    detector = ltood.create_detector("adascale", low=60, high=95).fit_images(model, [train], torch.arange(120) % 3)
+    assert detector.score_images(model, images).tolist() == pytest.approx(expected, rel=1e-4)

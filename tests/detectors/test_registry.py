@@ -7,16 +7,18 @@ import pytest
 import torch
 
 import ltood
-from ltood.detectors import ImageDetector, load_detector, parse_detectors, save_detector
+from ltood.detectors import ImageDetector, Training, check_detector, load_detector, parse_detectors, save_detector
 from tests.support import REFERENCE
 
 EXPECTED = json.loads((REFERENCE / "detectors" / "expected.json").read_text())
+EXPECTED |= json.loads((REFERENCE / "detectors" / "pytorch_ood.json").read_text())["on_the_bank"]
 BANK = {key: torch.from_numpy(value) for key, value in np.load(REFERENCE / "detectors" / "bank.npz").items()}
 ON_FEATURES = [name for name in ltood.list_detectors() if not isinstance(ltood.create_detector(name), ImageDetector)]
+QUICK = {"corp": {"n_features": 256}, "weiper": {"copies": 5}}
 
 
 def fit(name, features=BANK["train_features"], labels=BANK["train_labels"], weight=BANK["weight"], **params):
-    detector = ltood.create_detector(name, **params)
+    detector = ltood.create_detector(name, **QUICK.get(name, {}) | params)
     return detector.fit(features, labels, weight=weight, bias=BANK["bias"], midlevel=features[:, :16])
 
 
@@ -25,8 +27,9 @@ def score(detector, features=BANK["query_features"]):
 
 
 def test_the_registry_has_every_detector_that_the_papers_name():
-    assert set(ltood.list_detectors()) == {*EXPECTED, "odin", "gram", "nci", "fusion", "hpm_ratio"}
-    assert len(EXPECTED) == 26
+    by_formula = {"odin", "gram", "nci", "relation", "weiper", "adascale", "nac"}
+    our_own = {"fusion", "encore_centred", "hpm_ratio", "relation_balanced"}
+    assert set(ltood.list_detectors()) == {*EXPECTED, *by_formula, *our_own}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -40,6 +43,20 @@ def test_larger_means_more_ood(name):
     """Queries 0 to 31 are ID, of class i mod 10. The tail's are left out: some detectors do take them for OOD."""
     scores = score(fit(name))
     assert ltood.ood_metrics(scores[:32][torch.arange(32) % 10 < 4], scores[32:])["auroc"] > 55
+
+
+@pytest.mark.parametrize("name", [*ON_FEATURES, "native"])
+def test_built_in_detectors_pass_the_checks_for_plugins(name):
+    check_detector(name, **QUICK.get(name, {}))
+
+
+def test_sharing_a_training_moves_no_score():
+    features = BANK["train_features"]
+    outputs = {"features": features, "midlevel": features[:, :16]}
+    training = Training(outputs, BANK["train_labels"], BANK["weight"], BANK["bias"])
+    for name in ON_FEATURES * 2:
+        shared = ltood.create_detector(name, **QUICK.get(name, {})).fit_on(training)
+        assert torch.equal(score(shared), score(fit(name))), name
 
 
 @pytest.mark.parametrize("name", ON_FEATURES)
@@ -150,34 +167,6 @@ def test_nci_follows_its_formula():
     w = BANK["weight"].double()[(h @ BANK["weight"].double().T + BANK["bias"]).argmax(1)]
     expected = -((w * (h - mean)).sum(1) / (h - mean).norm(dim=1) + 0.01 * h.abs().sum(1))
     torch.testing.assert_close(score(fit("nci", alpha=0.01)), expected, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize("per_class", [2, 12])  # fewer images than dimensions, and more
-def test_fusion_follows_its_formula(per_class):
-    rows = torch.cat([(BANK["train_labels"] == c).nonzero()[:per_class, 0] for c in range(10)])
-    train, labels = BANK["train_features"][rows], BANK["train_labels"][rows]
-    queries = torch.cat([BANK["query_features"], -BANK["query_features"][:8]])  # some are far enough to count
-    count = len(train)
-
-    def log_hpm(width, relative_ridge):
-        """Of each training image, by a fit to all the others at the same ridge and divisor; then of the queries."""
-        whole = ltood.create_detector("hpm", relative_ridge=relative_ridge).fit(train[:, :width], labels)
-        scores, divisors = [], (count - 10) / (count - 11)
-        for i in range(count):
-            others, refit = (
-                torch.arange(count) != i,
-                ltood.create_detector("hpm", ridge=whole.params["ridge"] * divisors),
-            )
-            scores.append(divisors * refit.fit(train[others, :width], labels[others]).score(train[i, None, :width]))
-        return torch.cat([*scores, whole.score(queries[:, :width])]).log()
-
-    def z(values):
-        return (values - values[:count].mean()) / values[:count].std()
-
-    semantic = z(z(log_hpm(32, 1)) + 0.3 * z(score(fit("energy"), torch.cat([train, queries]))))[count:]
-    alarm = (z(log_hpm(16, 0.01)) - 1).clamp(min=0)[count:]
-    assert 0 < (alarm > 0).sum() < len(queries)
-    torch.testing.assert_close(score(fit("fusion", train, labels), queries), semantic + alarm, rtol=1e-5, atol=1e-5)
 
 
 def test_confident_images_do_not_tie():
