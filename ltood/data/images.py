@@ -3,12 +3,12 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,9 @@ from PIL import Image
 from ltood.data import decode
 from ltood.errors import InputError
 from ltood.progress import progress
+
+T = TypeVar("T")
+THREADS = min(2 * (os.cpu_count() or 1), 8)
 
 
 def digest(*parts: bytes) -> bytes:
@@ -39,8 +42,18 @@ class Store(ABC):
         """A quick digest of what is stored. It is equal for copies of a file, but it is not an image's identity."""
         return digest(self.open(row).tobytes())
 
-    def identify(self, row: int) -> bytes:
-        return self.sample(row)
+    def content_key(self, row: int) -> bytes:
+        """A digest of all that is stored: it changes with any pixel, and needs no decoding."""
+        image = self.open(row)
+        return digest(str(image.size).encode(), image.tobytes())
+
+    def inspect(self, row: int) -> decode.Header:
+        """Raise if the image is unreadable, as far as that shows without decoding it."""
+        image = self.open(row)
+        return decode.Header(image.width, image.height, is_jpeg=False, is_deep=False)
+
+    def bits_used(self, row: int) -> int:
+        return 8
 
 
 class Encoded(Store):
@@ -51,6 +64,19 @@ class Encoded(Store):
 
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
         return decode.decode(self.encoded(row), self.name(row), min_side, bits)
+
+    def content_key(self, row: int) -> bytes:
+        content = self.encoded(row)
+        try:
+            return digest(content if isinstance(content, bytes) else content.read_bytes())
+        except OSError as error:
+            raise InputError(f"{self.name(row)}: {error.strerror}") from error
+
+    def inspect(self, row: int) -> decode.Header:
+        return decode.inspect(self.encoded(row), self.name(row))
+
+    def bits_used(self, row: int) -> int:
+        return decode.bits_used(self.encoded(row), self.name(row))
 
 
 class Files(Encoded):
@@ -93,6 +119,9 @@ class Pixels(Store):
     def sample(self, row: int) -> bytes:
         return digest(self.array[row].tobytes())
 
+    def inspect(self, row: int) -> decode.Header:
+        return decode.Header(self.array.shape[2], self.array.shape[1], is_jpeg=False, is_deep=False)
+
 
 class Items(Store):
     """A torch Dataset of (PIL image, label) pairs."""
@@ -111,13 +140,25 @@ class Items(Store):
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
         return decode.upright(self.picture(row), self.name(row), bits)
 
+    def inspect(self, row: int) -> decode.Header:
+        image = self.picture(row)
+        return decode.Header(image.width, image.height, is_jpeg=False, is_deep=image.mode.startswith("I"))
+
+    def bits_used(self, row: int) -> int:
+        return decode.bits_used(self.picture(row), self.name(row))
+
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Some rows of a store. A label of -1 means none.
+    """Some rows of a store, with a label each. A label of -1 means none.
 
-    `classes` names the labels where the source does. With `keeps_id` (SC-OOD), an image of an OOD
-    set that has a label counts as in-distribution.
+    Attributes:
+        classes: The names of the labels, where the source has them.
+        keeps_id: In an SC-OOD set, an image that has a label counts as in-distribution.
+        groups: A whole number an image. A split that ltood makes keeps each group on one side.
+        bits: How many bits its 16-bit files use.
+        digests: Each image's identity, once the set is checked; `identity.UNKNOWN` for one that is not decoded yet.
+        crops: For small images, all of them as the network takes them: uint8 (N, S, S, 3).
     """
 
     store: Store
@@ -125,7 +166,10 @@ class ImageSet:
     labels: np.ndarray
     classes: list[str] | None = None
     keeps_id: bool = False
-    groups: np.ndarray | None = None  # a whole number an image; a split that ltood makes keeps a group on one side
+    groups: np.ndarray | None = None
+    bits: int | None = None
+    digests: np.ndarray | None = None
+    crops: np.ndarray | None = None
 
     @classmethod
     def whole(cls, store: Store, labels: Any, classes: list[str] | None = None) -> Self:
@@ -138,28 +182,33 @@ class ImageSet:
         return self.store.origin
 
     def take(self, which: Any) -> Self:
-        groups = None if self.groups is None else self.groups[which]
-        return replace(self, rows=self.rows[which], labels=self.labels[which], groups=groups)
+        """The images that a mask, a slice or indices choose."""
+        per_image = {name: getattr(self, name) for name in ("rows", "labels", "groups", "digests", "crops")}
+        return replace(self, **{name: values[which] for name, values in per_image.items() if values is not None})
+
+    def spread(self, count: int) -> Self:
+        """At most `count` of the images, evenly spaced."""
+        return self.take(np.unique(np.linspace(0, len(self) - 1, count).astype(int)))
 
     def open(self, index: int, min_side: int | None = None) -> Image.Image:
-        return self.store.open(int(self.rows[index]), min_side)
+        return self.store.open(int(self.rows[index]), min_side, self.bits)
 
     def name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
 
+    def each(self, work: Callable[[int], T], action: str) -> Iterator[T]:
+        """`work(row)` for each image, in order. Files go to threads: they may be large, or on a slow network."""
+        rows = self.rows.tolist()
+        with ThreadPoolExecutor(THREADS) as pool, progress(None, f"{action} {self}", total=len(rows)) as bar:
+            apply = pool.map if isinstance(self.store, Files) else map
+            for start in range(0, len(rows), 512):
+                yield from apply(work, rows[start : start + 512])
+                bar.update(len(rows[start : start + 512]))
+
     @cached_property
-    def digests(self) -> list[bytes]:
-        """One per image. Computing them checks every image."""
-        rows = progress(self.rows.tolist(), f"Checking {self}", unit="image")
-        if not isinstance(self.store, Files):
-            return [self.store.identify(row) for row in rows]
-        with ThreadPoolExecutor(8) as pool, rows:  # network file systems are slow a file, fast in parallel
-            found: list[bytes] = []
-            for start in range(0, len(self), 1024):
-                found += pool.map(self.store.identify, self.rows[start : start + 1024].tolist())
-                rows.update(len(found) - rows.n)
-        return found
+    def samples(self) -> list[bytes]:
+        return list(self.each(self.store.sample, "Checking"))
 
     def fingerprint(self) -> str:
-        """Equal for sets with the same images and labels in the same order, wherever they lie."""
-        return digest(*self.digests, self.labels.tobytes()).hex()
+        """Equal for sets with the same stored images and labels in the same order. Format 1 identified sets so."""
+        return digest(*self.samples, self.labels.tobytes()).hex()

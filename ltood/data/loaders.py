@@ -1,5 +1,6 @@
 """Batches of uint8 images: shuffled ones for training, and ordered, unaugmented ones for evaluation."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ltood.data import resident
+from ltood.data.identity import pixel_digest
 from ltood.data.images import ImageSet
 from ltood.data.streaming import DownscaledImages, in_workers, random_resized_crops
 from ltood.preprocessing import Preprocessing
@@ -24,7 +26,10 @@ class Batch(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a step wants: how many views of each image, and how many auxiliary images for each."""
+    """What a step wants: how many views of each image, and how many auxiliary images for each.
+
+    A method that wants no view reads the training images itself.
+    """
 
     views: int = 1
     aux: int = 0
@@ -107,8 +112,10 @@ class TrainLoader:
             return [torch.stack(view).permute(0, 3, 1, 2) for view in zip(*each, strict=True)]
 
         def build(i: int) -> Batch:
-            rng, chosen = np.random.default_rng([self.seed, epoch, 2, i, self.rank]), orders[0][i]
-            views, aux = crops(self.stores[0], chosen, needs[i].views, rng), None
+            rng = np.random.default_rng([self.seed, epoch, 2, i, self.rank])
+            chosen = orders[0][i]
+            views = crops(self.stores[0], chosen, needs[i].views, rng)
+            aux = None
             if needs[i].aux:
                 [aux] = crops(self.stores[1], orders[1][i, : needs[i].aux * len(chosen)], 1, rng)
             return Batch(views, torch.as_tensor(self.train.labels[chosen]), aux, cropped=True)
@@ -126,19 +133,57 @@ def eval_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
     return min(max(pixels // preprocessing.size**2, 8), 1024)
 
 
-def eval_batches(
-    images: ImageSet, preprocessing: Preprocessing, spans: list[range], device: torch.device, workers: int
-) -> Iterator[Tensor]:
-    """A uint8 batch (N, 3, S, S) on `device` for each span of indices."""
-    batches: Iterator[Tensor]
-    if resident.is_small(images, preprocessing):
-        pixels = resident.pixels(images, preprocessing)
-        batches = (pixels[span.start : span.stop] for span in spans)
-    else:
+class EvalBatch(NamedTuple):
+    """Unaugmented images. A process that has run out of them gets an empty batch."""
 
-        def build(span: range) -> Tensor:
-            return torch.from_numpy(np.stack([preprocessing.crop(images.open(i)) for i in span]))
+    images: Tensor  # uint8 (N, 3, S, S), on the device
+    labels: Tensor
+    digests: Tensor  # each image's identity, a by-product of decoding it
 
-        batches = in_workers(build, spans, workers, _is_cuda(device))
-    for batch in batches:
-        yield batch.to(device, non_blocking=_is_cuda(device)).permute(0, 3, 1, 2)
+
+@dataclass
+class EvalLoader:
+    """One process's share of a set, in order, with no image twice.
+
+    A share is whole batches, so that an image is in the same batch for any number of processes.
+    """
+
+    images: ImageSet
+    preprocessing: Preprocessing
+    device: torch.device
+    workers: int = 0
+    rank: int = 0
+    world: int = 1
+
+    def __post_init__(self) -> None:
+        self.batch_size = eval_batch_size(self.preprocessing, self.device)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.images) / self.batch_size / self.world)
+
+    @property
+    def share(self) -> range:
+        """The indices of this process's images."""
+        length = len(self) * self.batch_size
+        return range(len(self.images))[self.rank * length : (self.rank + 1) * length]
+
+    def __iter__(self) -> Iterator[EvalBatch]:
+        spans = [self.share[i * self.batch_size : (i + 1) * self.batch_size] for i in range(len(self))]
+        is_cuda = _is_cuda(self.device)
+        workers = self.workers if self.images.crops is None else 0
+        for crops, labels, digests in in_workers(self._read, spans, workers, is_cuda):
+            images = crops.to(self.device, non_blocking=is_cuda).permute(0, 3, 1, 2)
+            yield EvalBatch(images, labels, digests)
+
+    def _read(self, span: range) -> tuple[Tensor, Tensor, Tensor]:
+        part = self.images.take(slice(span.start, span.stop))
+        if part.crops is not None:
+            return torch.tensor(part.crops), torch.tensor(part.labels), torch.tensor(part.digests)
+        size = self.preprocessing.size
+        crops = np.empty((len(part), size, size, 3), dtype=np.uint8)
+        digests = np.empty(len(part), dtype=np.int64)
+        for index in range(len(part)):
+            image = part.open(index)
+            crops[index] = self.preprocessing.crop(image)
+            digests[index] = pixel_digest(image)
+        return torch.from_numpy(crops), torch.tensor(part.labels), torch.from_numpy(digests)

@@ -26,7 +26,8 @@ class DownscaledImages:
     """
 
     def __init__(self, images: ImageSet, side: int, max_bytes: float) -> None:
-        self.images, self.side = images, side
+        self.images = images
+        self.side = side
         self.slot = 8 + 3 * side * 2 * side  # a header, and room for an aspect ratio of 2
         room = min(max_bytes, shutil.disk_usage(tempfile.gettempdir()).free / 4)
         self.capacity = int(room // self.slot)
@@ -34,7 +35,8 @@ class DownscaledImages:
         weakref.finalize(self, self.file.close)
 
     def __getitem__(self, index: int) -> Image.Image:
-        file, start = self.file.fileno(), index * self.slot
+        file = self.file.fileno()
+        start = index * self.slot
         if index < self.capacity and any(header := os.pread(file, 8, start)):
             width, height = np.frombuffer(header, np.uint32).tolist()
             return Image.frombytes("RGB", (width, height), os.pread(file, 3 * width * height, start + 8))
@@ -68,7 +70,8 @@ def random_resized_crops(
 
 def _crop_size(width: int, height: int, min_area: float, rng: np.random.Generator) -> tuple[int, int]:
     for _ in range(10):
-        area, aspect = width * height * rng.uniform(min_area, 1), (4 / 3) ** rng.uniform(-1, 1)
+        area = width * height * rng.uniform(min_area, 1)
+        aspect = (4 / 3) ** rng.uniform(-1, 1)
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             return w, h
@@ -77,7 +80,8 @@ def _crop_size(width: int, height: int, min_area: float, rng: np.random.Generato
 
 class _Jobs(Dataset[Any]):
     def __init__(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> None:
-        self.work, self.jobs = work, jobs
+        self.work = work
+        self.jobs = jobs
 
     def __len__(self) -> int:
         return len(self.jobs)

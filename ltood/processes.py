@@ -28,6 +28,11 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def gather_everywhere(value: Any) -> list[Any]:
+    """Everyone's value on every process, in rank order."""
+    return from_first(gather(value))
+
+
 def from_first(value: Any) -> Any:
     """The first process's value, on all of them."""
     box = [value]
