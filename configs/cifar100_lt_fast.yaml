@@ -14,7 +14,7 @@ data:
     mnist: {path: mnist, limit: 1000}
 model:
   backbone: resnet18
-  optimizer: {name: muon, lr: 0.04, weight_decay: 0.25, schedule: linear}
+  optimizer: {name: muon, lr: 0.04, weight_decay: 0.25, schedule: linear, rest_lr: 0.2}
   augment: {trivial: 0.4}
 trainer:
   max_epochs: 64

@@ -14,7 +14,7 @@ data:
     mnist: {path: mnist, limit: 1000}
 model:
   backbone: resnet18
-  optimizer: {name: muon, lr: 0.02, weight_decay: 0.2}
+  optimizer: {name: muon, lr: 0.02, weight_decay: 0.2, rest_lr: 0.2}
   augment: {trivial: 0.5}
 trainer:
   max_epochs: 200

@@ -1,10 +1,11 @@
 # A pretrained timm backbone on your own class folders; see docs/your-images.md.
-# data.root holds train/, val/ and test/, each with a folder per class, and ood/ with any other images.
+# data.root holds train/, with a folder per class. It may also hold val/ and test/, and ood/ with any other images.
 data:
   train: train
   val: val
   test: test
   ood: {unknown: ood}
+  optional: [val, test, ood]
   batch_size: 32
 model:
   backbone: resnet18.a1_in1k

@@ -38,6 +38,8 @@ def training_settings(config: dict[str, Any], devices: int | None, precision: st
     """
     model, trainer = config["model"], config["trainer"]
     settings = {"model.class_path": model["class_path"], **flatten(model.get("init_args", {}), "model.")}
+    if settings.get("model.optimizer.name") != "muon":  # the others have one rate and one decay
+        settings = {key: value for key, value in settings.items() if not key.startswith("model.optimizer.rest_")}
     settings["data.batch_size"] = config["data"]["batch_size"]
     settings |= {f"trainer.{key}": trainer.get(key) for key in _TRAINER}
     settings |= {"trainer.devices": devices, "trainer.precision": precision}

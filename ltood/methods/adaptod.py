@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import ExposedMethod, Stage
+from ltood.data.loaders import Batch
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision
+from ltood.methods.stages import Stage
 
 
 @full_precision
 def dual_normalised_energy_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """`logits` has a row for each label, then one for each auxiliary image. The softmax runs down the batch."""
-    count, classes = len(labels), logits.shape[1]
+    count = len(labels)
+    classes = logits.shape[1]
     known, aux = logits.softmax(0).tensor_split([count])
     loss = F.cross_entropy(logits[:count], labels)
     loss = loss + (1 - known.sum(0)).relu().square().mean() + (classes / count - known.sum(1)).relu().square().mean()
@@ -22,7 +24,8 @@ def dual_normalised_energy_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class AdaptOD(ExposedMethod):
-    name, own_detector = "adaptod", "energy"
+    name = "adaptod"
+    own_detector = "energy"
 
     def __init__(self, stage2_share: float = 20 / 220, stage2_lr_factor: float = 0.01, **kwargs: Any) -> None:
         """PC-ERM gives the starting model, for which the source has no recipe; its cost is included.
@@ -32,8 +35,10 @@ class AdaptOD(ExposedMethod):
             stage2_lr_factor: Their constant learning rate, over the first stage's peak.
         """
         super().__init__(**kwargs)
-        needs = Needs(aux=2 * self.uses_aux)
-        self.stage2 = Stage(stage2_share, needs, stage2_lr_factor, True, "head", frozen_statistics=True)
+        needs = self.exposed(views=1, outliers=2)
+        self.stage2 = Stage(
+            stage2_share, needs, stage2_lr_factor, constant_lr=True, trains="head", frozen_statistics=True
+        )
 
     def stages(self) -> list[Stage]:
         return [Stage(1 - self.stage2.share), self.stage2]

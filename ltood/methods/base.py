@@ -1,59 +1,66 @@
-"""The training loop that every method shares, so that their costs compare."""
+"""What all methods share, so that their costs compare: an ordinary LightningModule around a `Classifier`."""
 
 import math
-from dataclasses import dataclass, field
+import os
+from dataclasses import asdict, is_dataclass, replace
 from typing import Any, ClassVar, Literal
 
+import lightning
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics import MeanMetric
 
+from ltood.data import identity
 from ltood.data.augment import Augment
-from ltood.data.images import ImageSet
-from ltood.data.loaders import Batch, Needs
+from ltood.data.loaders import Batch, EvalBatch, Needs
 from ltood.data.longtail import frequency_rank
-from ltood.data.module import LongTailData
+from ltood.data.module import LongTailData, Request
+from ltood.data.splits import Splits
 from ltood.errors import InputError, require
-from ltood.methods.optimizers import Optimizer
+from ltood.extraction.inference import true_float32
+from ltood.methods import format1
+from ltood.methods.optimizers import OptimizerConfig
+from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
 from ltood.models import checkpoints
-from ltood.models.backbones import TORCHVISION, stock_preprocessing
-from ltood.models.classifier import Architecture, Classifier
+from ltood.models.backbones import canonical_name, stock_preprocessing
+from ltood.models.classifier import Architecture, Classifier, Output
+from ltood.models.probe import log_prior_of
+from ltood.models.provenance import Clock, Provenance, exposure_of
 from ltood.preprocessing import Preprocessing
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A stretch of training with its own schedule and a fresh optimiser state."""
-
-    share: float = 1.0  # of all steps
-    needs: Needs = field(default_factory=Needs)
-    lr_factor: float = 1.0
-    constant_lr: bool = False
-    trains: Literal["all", "norms_and_head", "head"] = "all"
-    frozen_statistics: bool = False  # BatchNorm in eval mode
-
-
-def stage_starts(shares: list[float], steps: int) -> list[int]:
-    """The step at which each stage starts, then the end. Each keeps at least one step, however short the run."""
-    require(min(shares) > 0, "Each stage needs a share of the steps above 0; see model.stage2_share")
-    starts = [0]
-    for i in range(1, len(shares)):
-        latest = steps - (len(shares) - i)
-        starts.append(max(min(round(steps * sum(shares[:i]) / sum(shares)), latest), starts[-1] + 1))
-    return [*starts, steps]
-
-
 class Method(LightningModule):
-    """A subclass gives `loss`, and `stages` or `build` where it needs them."""
+    """A way to train a classifier. A subclass gives a `name` and a `loss`, and `stages` or `build` if it needs them.
+
+    The network is built when the method first meets its data or a checkpoint, which say how many classes there are.
+    It logs `train/loss`, `train/lr`, `val/loss` and `val/accuracy` each epoch, and `train/step_loss` along the way.
+
+    >>> class Plain(Method):
+    ...     name = "plain"
+    ...
+    ...     def loss(self, batch):
+    ...         features, _ = self.embed(batch)
+    ...         return F.cross_entropy(self.classifier.head(features), batch.labels)
+    >>> method = Plain(backbone="narrow", image_size=8)
+    >>> method.prepare(LongTailData(train="digits:train", test="digits:test"))
+    >>> method(torch.zeros(2, 3, 8, 8)).logits.shape
+    torch.Size([2, 7])
+    """
 
     name: ClassVar[str]
-    head: ClassVar[str] = "linear"
-    own_detector: ClassVar[str | None] = None
+    head: ClassVar[str] = "linear"  # a key of `HEADS`
+    own_detector: ClassVar[str | None] = None  # the score that the method's authors use
+    holds_out: ClassVar[bool] = True  # whether it needs a `val` from the training images, if there is no other set
     uses_aux = False
     aux_pool: int | None = None
-    log_prior: Tensor
-    class_rank: Tensor  # 0 for the class with the most images
+
+    classifier: Classifier
+    splits: Splits
+    log_prior: Tensor  # (K,), of the whole training set on every device
+    class_rank: Tensor  # (K,), 0 for the class with the most images
 
     def __init__(
         self,
@@ -62,19 +69,19 @@ class Method(LightningModule):
         image_size: int | None = None,
         pretrained: bool = False,
         backbone_args: dict[str, Any] | None = None,
-        optimizer: Optimizer = Optimizer(),  # noqa: B008
+        optimizer: OptimizerConfig = OptimizerConfig(),  # noqa: B008
         augment: Augment = Augment(),  # noqa: B008
         early_size: int | None = None,
         early_share: float = 0.7,
         compile: Literal["cudagraphs", "default", "reduce-overhead", "max-autotune"] | None = None,
     ) -> None:
-        """The network and the recipe.
+        """The network and how it is trained.
 
         Args:
-            backbone: Any timm model's name, or `narrow` or `wrn`.
-            stem: `cifar` does not downsample. By default it is used for untrained ResNets up to 64 pixels.
+            backbone: The name of a timm or transformers model, of one of ltood's networks, or of a plug-in's.
+            stem: `cifar` does not downsample. By default it is used for timm's untrained ResNets up to 64 pixels.
             image_size: Pixels a side. By default 32, or what pretrained weights were trained at.
-            pretrained: Start from timm's weights. Their cost is not known, so LES is then null.
+            pretrained: Start from published weights. Their cost is not known, so LES is then null.
             backbone_args: Passed on to the backbone.
             optimizer: The optimiser and schedule.
             augment: The augmentation.
@@ -83,23 +90,27 @@ class Method(LightningModule):
             compile: A torch.compile mode for the backbone; or `cudagraphs`, for CUDA graphs with no new kernels.
         """
         super().__init__()
-        backbone = backbone if backbone.startswith(TORCHVISION) else backbone.strip().lower()
-        if pretrained:
-            self.preprocessing = stock_preprocessing(backbone, image_size)
-        else:
-            size = image_size or 32
-            self.preprocessing = Preprocessing(size, None if size <= 64 else round(size / 0.875))
-        is_small_resnet = "resne" in backbone and self.preprocessing.size <= 64 and not pretrained
-        self.stem = stem or ("cifar" if is_small_resnet else "default")
-        require(early_size is None or 8 <= early_size <= self.preprocessing.size, "model.early_size is 8 to the size")
+        self.save_hyperparameters(logger=False)
+        self.hparams.update({key: _plain(value) for key, value in self.hparams.items()})
         require(0 <= early_share < 1, "model.early_share must be below 1, to end at the size that is evaluated")
-        self.backbone, self.backbone_args, self.pretrained = backbone, backbone_args or {}, pretrained
-        self.recipe, self.augment, self.compile_mode = optimizer, augment, compile
-        self.early_size, self.early_share = early_size, early_share
+        self.backbone = canonical_name(backbone)
+        self.stem = stem
+        self.image_size = image_size
+        self.pretrained = pretrained
+        self.backbone_args = backbone_args or {}
+        # A checkpoint holds these two as mappings.
+        self.optimizer_config = OptimizerConfig(**optimizer) if isinstance(optimizer, dict) else optimizer
+        self.augment = Augment(**augment) if isinstance(augment, dict) else augment
+        self.early_size = early_size
+        self.early_share = early_share
+        self.compile_mode = compile
         self.seed = torch.initial_seed()
-        self.aux: ImageSet | None = None
-        self.stage_index = -1
-        self._loss_sum, self._loss_count = torch.zeros(()), 0
+        self.timetable: Timetable | None = None
+        self.val_metrics = nn.ModuleDict({"loss": MeanMetric("disable"), "accuracy": MeanMetric("disable")})
+        self._prepared_for: LongTailData | None = None
+        self._resumed_format1 = False
+        self._loss_sum = torch.zeros(())
+        self._loss_count = 0
 
     # What a method may change.
 
@@ -109,25 +120,59 @@ class Method(LightningModule):
     def stages(self) -> list[Stage]:
         return [Stage()]
 
+    def last_stage_start(self, timetable: Timetable) -> int:
+        """A training that ends before this step has not run the method, and is named after its first stage."""
+        return timetable.starts[-1]
+
     def head_args(self, num_classes: int) -> dict[str, Any]:
         return {}
 
     def build(self, counts: np.ndarray) -> None:
-        """Add what the method trains besides `self.classifier`."""
+        """Add what the method trains besides `self.classifier`. `counts` are the classes' sizes."""
 
     def undecayed(self) -> list[Any]:
+        """The parameters that get no weight decay."""
         return []
 
     @property
     def title(self) -> str:
-        return self.name
+        """What tables call it."""
+        return getattr(self, "name", type(self).__name__.lower())
+
+    def input_preprocessing(self) -> Preprocessing:
+        if self.pretrained:
+            return stock_preprocessing(self.backbone, self.image_size)
+        size = self.image_size or 32
+        return Preprocessing(size, None if size <= 64 else round(size / 0.875))
+
+    def architecture(self, num_classes: int, size: int) -> Architecture:
+        is_small_resnet = "resne" in self.backbone.lower() and size <= 64 and not self.pretrained
+        stem = self.stem or ("cifar" if is_small_resnet else "default")
+        return Architecture(
+            self.backbone, num_classes, stem, self.backbone_args, self.head, self.head_args(num_classes)
+        )
 
     # What a method can use.
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.classifier.preprocessing
+
+    @property
+    def stage_index(self) -> int:
+        return self.timetable.index_at(self.global_step) if self.timetable else 0
+
+    def forward(self, images: Tensor) -> Output:
+        """The classifier's outputs for uint8 images (N, 3, S, S)."""
+        return self.classifier(images)
+
     def augmented(self, images: Tensor, batch: Batch, augment: Augment | None = None) -> Tensor:
-        is_early = self.early_size and self.stage_index == 0 and self._progress < self.early_share
+        """uint8 images of this batch as augmented floats in [0, 1], at the size that this step trains at."""
+        size = None
+        if self.early_size and self.timetable and self.stage_index == 0:
+            done, steps = self.timetable.place(self.global_step)
+            size = self.early_size if done / steps < self.early_share else None
         with torch.autocast(self.device.type, enabled=False):
-            size = self.early_size if is_early else None
             return (augment or self.augment).apply(images, cropped=batch.cropped, size=size)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -137,105 +182,155 @@ class Method(LightningModule):
         known = len(batch.views) * len(batch.labels)
         return features[:known], None if batch.aux is None else features[known:]
 
-    # The loop.
+    # Meeting the data.
 
-    def prepare(self, data: LongTailData) -> None:
-        """Build the model for this data. The prior is the whole training set's, on every device."""
-        if hasattr(self, "classifier"):
-            return
-        data.load()
+    def request(self, data: LongTailData, training: bool, bits: int | None = None) -> Request:
+        aux = slice(self.aux_pool) if training and self.uses_aux else None
         require(
-            data.batch_size <= len(data.train),
-            f"data.batch_size is {data.batch_size}, but the training set has only {len(data.train)} images",
+            aux is None or data.sources["aux"] is not None,
+            f"{self.title} trains on auxiliary outliers: set data.aux, or use a method without them",
         )
-        if self.uses_aux:
-            require(
-                data.sources["aux"] is not None,
-                f"{self.title} trains on auxiliary outliers: set data.aux, or use a method without them",
-            )
-            self.aux = data.aux.take(slice(self.aux_pool))
-        count, head_args = data.num_classes, self.head_args(data.num_classes)
-        architecture = Architecture(self.backbone, count, self.stem, self.backbone_args, self.head, head_args)
-        self.classifier = Classifier.build(architecture, self.preprocessing, self.pretrained)
-        record = self.classifier.provenance
-        record.method, record.classes, record.seed = self.title, data.classes, self.seed
-        record.own_detector = self.own_detector
-        record.source = f"timm's pretrained {self.backbone}" if self.pretrained else None
-        # A class with no image counts as one: at log 0 its logit would never be trained down.
-        counts = torch.as_tensor(data.counts).clamp(min=1)
-        self.register_buffer("log_prior", (counts / counts.sum()).log(), persistent=False)
-        self.register_buffer("class_rank", torch.as_tensor(frequency_rank(data.counts)), persistent=False)
-        self.build(data.counts)
+        if not hasattr(self, "classifier"):
+            return Request(None, None, replace(self.input_preprocessing(), bits=bits), aux, self.holds_out)
+        model = self.classifier
+        holds_out = self.holds_out if training else model.provenance.held_out
+        return Request(model.num_classes, model.provenance.classes, self.preprocessing, aux, holds_out)
+
+    def prepare(self, data: LongTailData, training: bool = True, bits: int | None = None) -> None:
+        """Check the images, and build the network for them unless a checkpoint has. `setup` calls this."""
+        lacks_aux = training and self.uses_aux and self._prepared_for is data and self.splits.aux is None
+        if self._prepared_for is not data or lacks_aux:
+            self.prepare_on(data.splits_for(self.request(data, training, bits)), data.batch_size, training)
+            self._prepared_for = data
+
+    def prepare_on(self, splits: Splits, batch_size: int, training: bool) -> None:
+        preprocessing = splits.preprocessing
+        assert preprocessing is not None
+        size = preprocessing.size
+        require(self.early_size is None or 8 <= self.early_size <= size, f"model.early_size must be 8 to {size}")
+        require(
+            not (training and self.needs(0, 0).views) or batch_size <= len(splits.train),
+            f"data.batch_size is {batch_size}, but the training set has only {len(splits.train)} images",
+        )
+        if not hasattr(self, "classifier"):
+            classifier = Classifier.build(self.architecture(splits.num_classes, size), preprocessing, self.pretrained)
+            classifier.provenance = self.first_provenance(splits)
+            self._adopt(classifier, splits.counts)
+        elif training:
+            self._set_counts(splits.counts)
+        self.splits = splits
+
+    def first_provenance(self, splits: Splits) -> Provenance:
+        aux = splits.aux
+        return Provenance(
+            method=self.title,
+            source=f"the pretrained {self.backbone}" if self.pretrained else None,
+            classes=splits.classes,
+            own_detector=self.own_detector,
+            seed=self.seed,
+            train_fingerprint=identity.training_fingerprint(splits.train),
+            held_out=splits.held_out,
+            exposure=None if aux is None else exposure_of(aux.digests, splits.left_out.get("aux", {})),
+        )
+
+    def _adopt(self, classifier: Classifier, counts: np.ndarray) -> None:
+        self.classifier = classifier
+        self._set_counts(counts)
+        self.build(counts)
         if self.compile_mode == "cudagraphs":
-            self.classifier.backbone.compile(backend="cudagraphs")
+            classifier.backbone.compile(backend="cudagraphs")
         elif self.compile_mode:
-            self.classifier.backbone.compile(mode=self.compile_mode)
+            classifier.backbone.compile(mode=self.compile_mode)
+
+    def _set_counts(self, counts: np.ndarray) -> None:
+        self.counts = counts
+        labels = torch.repeat_interleave(torch.as_tensor(counts))
+        self.register_buffer("log_prior", log_prior_of(labels, len(counts)), persistent=False)
+        self.register_buffer("class_rank", torch.as_tensor(frequency_rank(counts)), persistent=False)
 
     def setup(self, stage: str) -> None:
-        self.prepare(self.trainer.datamodule)  # type: ignore[attr-defined]
+        data = getattr(self.trainer, "datamodule", None)
+        if stage == "predict" and hasattr(self, "classifier"):
+            return
+        require(isinstance(data, LongTailData), f"{type(self).__name__} needs `datamodule=ltood.LongTailData(...)`")
+        assert data is not None
+        self.require_float32_weights(self.trainer.precision)
         self.seed = self.trainer.strategy.broadcast(self.seed)  # unseeded ranks must still agree on the order
+        self.prepare(data, training=stage == "fit")
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
-        return self.recipe.build(self, self.classifier.backbone, self.undecayed(), fused)
+    @staticmethod
+    def require_float32_weights(precision: str) -> None:
+        require(
+            precision == "32-true" or not precision.endswith("-true"),
+            f"trainer.precision {precision} would change the type of the weights, which ltood's optimisers, detectors "
+            "and checkpoints take to be float32. Use bf16-mixed or 32-true.",
+        )
 
-    def on_train_start(self) -> None:
-        steps = self.trainer.estimated_stepping_batches
-        require(0 < steps < math.inf, "The schedule needs an end: set trainer.max_epochs or max_steps")
-        self._stages = self.stages()
-        self._starts = stage_starts([stage.share for stage in self._stages], int(steps))
-        self._loss_sum = self._loss_sum.to(self.device)
+    def on_fit_start(self) -> None:
+        converted = [module for module in self.modules() if type(module) is nn.SyncBatchNorm]
+        require(
+            all(isinstance(child, nn.Identity) for module in converted for child in module.children()),
+            "sync_batchnorm=True has deleted this backbone's activations, which lie inside its BatchNorm layers. "
+            "Give the Trainer `plugins=[ltood.SyncBatchNorm()]` instead, on a new model.",
+        )
 
-    def _stage_at(self, step: int) -> int:
-        return sum(step >= start for start in self._starts[1:-1])
+    # What the loaders ask.
+
+    @property
+    def min_area(self) -> float:
+        return self.augment.min_area
 
     def needs(self, epoch: int, batch: int) -> Needs:
+        if self.timetable is None or (epoch, batch) == (0, 0):
+            return self.stages()[0].needs
         every = self.trainer.accumulate_grad_batches
         step = epoch * math.ceil(self.trainer.num_training_batches / every) + batch // every
-        return self._stages[self._stage_at(step)].needs
+        return self.timetable.stages[self.timetable.index_at(step)].needs
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        # A checkpoint holds no random state, and validation must not disturb it: so each step has its own.
-        place = [self.seed, self.current_epoch, batch_idx, self.global_rank]
-        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        index = self._stage_at(self.global_step)
-        stage, step = self._stages[index], self.global_step - self._starts[index]
-        [optimizer] = self.trainer.optimizers
-        if index != self.stage_index:
-            self._enter(index)
-            if step == 0:
-                optimizer.state.clear()
-        steps = self._starts[index + 1] - self._starts[index]
-        self._progress = step / steps
-        factor = stage.lr_factor * (1 if stage.constant_lr else self.recipe.factor(step, steps))
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
+    # Training.
 
-    def _enter(self, index: int) -> None:
-        self.stage_index, stage = index, self._stages[index]
-        if stage.trains == "all":
-            return
-        self.requires_grad_(False)
-        self.classifier.head.requires_grad_(True)
-        for module in self.classifier.backbone.modules():
-            is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm | nn.LayerNorm | nn.GroupNorm)
-            if is_norm and stage.trains == "norms_and_head":
-                module.requires_grad_(True)
-        self.classifier.backbone.train(not stage.frozen_statistics)
+    def configure_callbacks(self) -> list[Callback]:
+        return [SeedEachStep(), EnterStages()]
+
+    def plan(self) -> Timetable:
+        self.timetable = None
+        steps = self.trainer.estimated_stepping_batches
+        require(0 < steps < math.inf, "The schedule needs an end: set trainer.max_epochs or max_steps")
+        self.timetable = Timetable(self.stages(), int(steps))
+        return self.timetable
+
+    def configure_optimizers(self) -> Any:
+        timetable = self.plan()
+        config = self.optimizer_config
+        fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
+        optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused)
+
+        def factor(step: int) -> float:
+            stage = timetable.stages[timetable.index_at(step)]
+            return stage.lr_factor * (1 if stage.constant_lr else config.factor(*timetable.place(step)))
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        self._loss_sum = self._loss_sum.to(self.device)
+        if self._resumed_format1:
+            format1.restart_scheduler(self.lr_schedulers(), self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
-        self._loss_sum += loss.detach()  # read once an epoch: reading it here would wait for the device
+        self.log("train/step_loss", loss, batch_size=len(batch.labels))
+        # The epoch's mean is kept here, so that it survives a resume. Reading it now would wait for the device.
+        self._loss_sum += loss.detach()
         self._loss_count += 1
+        self._last_lr = self.trainer.optimizers[0].param_groups[0]["lr"]
         return loss
 
     def mean_loss(self) -> float:
         """This epoch's so far, over all devices. Raises if training has diverged, on every device alike."""
-        healthy = torch.stack([parameter.detach().sum() for parameter in self.parameters()]).sum() * 0
-        loss = float(self.trainer.strategy.reduce(self._loss_sum / max(self._loss_count, 1) + healthy))
+        weights_are_finite = torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all()
+        own = torch.where(weights_are_finite, self._loss_sum.to(self.device) / max(self._loss_count, 1), torch.nan)
+        loss = float(self.trainer.strategy.reduce(own))
         if not math.isfinite(loss):
             raise InputError(
                 f"The loss became NaN or infinite in epoch {self.current_epoch + 1}, so training stopped. "
@@ -244,26 +339,113 @@ class Method(LightningModule):
         return loss
 
     def on_train_epoch_end(self) -> None:
-        point = {"train/loss": self.mean_loss(), "train/lr": self.trainer.optimizers[0].param_groups[0]["lr"]}
-        self._loss_sum, self._loss_count = torch.zeros_like(self._loss_sum), 0
-        point["epoch"] = self.current_epoch + 1
-        self.classifier.provenance.history.append(point)
-        for logger in self.loggers:
-            logger.log_metrics(point, self.global_step)
+        if not self._loss_count:  # resumed from a checkpoint at this epoch's very end
+            return
+        lr = getattr(self, "_last_lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+        point = {"train/loss": self.mean_loss(), "train/lr": lr, "epoch": self.current_epoch + 1}
+        self.log_dict({key: float(value) for key, value in point.items()})
+        self.classifier.provenance = self.classifier.provenance.with_point(point)
+        self._loss_sum = torch.zeros_like(self._loss_sum)
+        self._loss_count = 0
+
+    # Validation and testing.
+
+    def validation_step(self, batch: EvalBatch, batch_idx: int) -> None:
+        self._measure(batch, "val")
+
+    def test_step(self, batch: EvalBatch, batch_idx: int) -> None:
+        self._measure(batch, "test")
+
+    def _measure(self, batch: EvalBatch, role: str) -> None:
+        metrics: Any = self.val_metrics
+        if len(batch.labels):
+            with true_float32(self.device), torch.compiler.set_stance("force_eager"):
+                logits = self.classifier.head.logits(self.classifier.embed(batch.images))
+            metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
+            metrics["accuracy"].update(100.0 * (logits.argmax(1) == batch.labels))
+        for name, metric in metrics.items():
+            self.log(f"{role}/{name}", metric, batch_size=1, metric_attribute=f"val_metrics.{name}")
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            point = {key: float(self.trainer.callback_metrics[key]) for key in ("val/loss", "val/accuracy")}
+            if all(map(math.isfinite, point.values())):
+                point["epoch"] = self.current_epoch + 1
+                self.classifier.provenance = self.classifier.provenance.with_point(point)
+
+    # Checkpoints.
+
+    def current_provenance(self) -> Provenance:
+        """With the cost so far, and how far the training has come."""
+        provenance = self.classifier.provenance
+        if self.timetable is None or self.trainer.state.fn != "fit":
+            return provenance
+        start = self.last_stage_start(self.timetable)
+        provenance = replace(
+            provenance,
+            method=f"{self.title}_stage1" if 0 < start >= self.global_step else self.title,
+            progress={"steps": self.global_step, "planned_steps": self.timetable.steps},
+        )
+        clocks = [callback for callback in getattr(self.trainer, "callbacks", []) if isinstance(callback, Clock)]
+        return provenance.charged(clocks[0].record()) if clocks else provenance
+
+    def rebuilding_entries(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the weights, for `load_classifier` and `load_from_checkpoint`."""
+        return {
+            "ltood": checkpoints.entry(self.classifier),
+            "class_counts": self.counts.tolist(),
+            "hyper_parameters": dict(self.hparams),
+            "pytorch-lightning_version": lightning.__version__,
+        }
+
+    def final_checkpoint(self) -> dict[str, Any]:
+        """A run's `model.ckpt`: the weights, with no optimiser."""
+        return self.rebuilding_entries() | {
+            "state_dict": {key: value.cpu() for key, value in self.state_dict().items()}
+        }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ltood"] = checkpoints.entry(self.classifier)
-        checkpoint["epoch_loss"] = [self.mean_loss() * self._loss_count, self._loss_count]
+        self.classifier.provenance = self.current_provenance()
+        checkpoint |= self.rebuilding_entries()
+        if self.trainer.state.fn == "fit":
+            checkpoint["epoch_loss"] = [self.mean_loss() * self._loss_count, self._loss_count]
+            checkpoint["data_order"] = self._data_order()
+
+    def _data_order(self) -> list[str]:
+        return [identity.order_id(images) for images in (self.splits.train, self.splits.aux) if images]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved, record = checkpoint["ltood"]["provenance"], self.classifier.provenance
+        require("ltood" in checkpoint, "This is no checkpoint of an ltood method; try `ltood.load_classifier`")
+        saved = checkpoints.classifier_from_entry(checkpoint["ltood"]) if self._trainer is None else None
+        if saved is not None:  # load_from_checkpoint
+            self._adopt(saved, np.array(checkpoint.get("class_counts", [1] * saved.num_classes)))
+            return
+        provenance = Provenance(**checkpoint["ltood"]["provenance"])
+        if self.trainer.state.fn != "fit":
+            require(
+                provenance.classes in (None, self.splits.classes),
+                "The checkpoint numbers its classes in another way than this data; use `load_from_checkpoint`",
+            )
+            self.classifier.provenance = provenance
+            return
+        self._resumed_format1 = checkpoint["ltood"]["format"] == 1
+        if self._resumed_format1:
+            is_same_data = provenance.train_fingerprint in (None, self.splits.train.fingerprint())
+        else:
+            is_same_data = checkpoint.get("data_order") in (None, self._data_order())
         require(
-            all(getattr(record, key) in (None, saved[key]) for key in ("train_fingerprint", "recipe")),
-            "The training images or labels have changed since this run began; use a new output folder",
+            is_same_data, "The training images or labels have changed since this run began; use a new output folder"
         )
-        record.history = saved["history"]
-        total, self._loss_count = checkpoint["epoch_loss"]
+        self.classifier.provenance = replace(self.classifier.provenance, history=provenance.history)
+        total, self._loss_count = checkpoint.get("epoch_loss", (0, 0))
         self._loss_sum = torch.tensor(float(total))
+
+
+def _plain(value: Any) -> Any:
+    """A hyperparameter as a value that a checkpoint can hold without pickled objects."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class ExposedMethod(Method):
@@ -277,8 +459,13 @@ class ExposedMethod(Method):
             aux_pool: Use only the first so many of data.aux.
         """
         super().__init__(**kwargs)
-        self.uses_aux, self.aux_pool = use_aux, aux_pool
+        self.uses_aux = use_aux
+        self.aux_pool = aux_pool
 
     @property
     def title(self) -> str:
-        return self.name if self.uses_aux else f"{self.name}_no_oe"
+        return super().title if self.uses_aux else f"{super().title}_no_oe"
+
+    def exposed(self, views: int, outliers: int) -> Needs:
+        """So many views of each image, and so many outliers for each unless `use_aux` is false."""
+        return Needs(views, outliers if self.uses_aux else 0)

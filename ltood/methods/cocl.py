@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import ExposedMethod, Stage
+from ltood.data.loaders import Batch
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import draw_from, full_precision, masked_mean
+from ltood.methods.stages import Stage
 
 TEMPERATURE = 0.07
 
@@ -34,7 +35,9 @@ def head_margin_loss(aux: Tensor, negatives: Tensor, usable: Tensor) -> Tensor:
 
 
 class COCL(ExposedMethod):
-    name, head, own_detector = "cocl", "outlier_class", "native"
+    name = "cocl"
+    head = "outlier_class"
+    own_detector = "native"
 
     def __init__(
         self, aux_weight: float = 0.05, tail_weight: float = 0.05, head_weight: float = 0.1, **kwargs: Any
@@ -47,17 +50,22 @@ class COCL(ExposedMethod):
             head_weight: Weight of the margin term.
         """
         super().__init__(**kwargs)
-        self.aux_weight, self.tail_weight, self.head_weight = aux_weight, tail_weight, head_weight
+        self.aux_weight = aux_weight
+        self.tail_weight = tail_weight
+        self.head_weight = head_weight
 
     def build(self, counts: np.ndarray) -> None:
-        self.first_tail, width = round(0.6 * len(counts)), self.classifier.head.width
+        width = self.classifier.head.width
+        self.first_tail = round(0.6 * len(counts))
         self.prototypes = nn.Parameter((torch.rand(len(counts) - self.first_tail, width) * 2 - 1) / width**0.5)
 
     def stages(self) -> list[Stage]:
-        return [Stage(needs=Needs(aux=2 * self.uses_aux))]
+        return [Stage(needs=self.exposed(views=1, outliers=2))]
 
     def loss(self, batch: Batch) -> Tensor:
-        (features, aux), head, rank = self.embed(batch), self.classifier.head, self.class_rank[batch.labels]
+        features, aux = self.embed(batch)
+        head = self.classifier.head
+        rank = self.class_rank[batch.labels]
         loss = F.cross_entropy(head(features), batch.labels)
         loss = loss + self.tail_weight * tail_prototype_loss(features, rank - self.first_tail, self.prototypes, aux)
         if aux is None:

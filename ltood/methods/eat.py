@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ltood.data.augment import random_boxes
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import ExposedMethod, Stage
+from ltood.data.loaders import Batch
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import draw_from, full_precision, masked_mean
+from ltood.methods.stages import Stage
 
 WEIGHT = 0.05  # of the pasted images and of the outliers
 ABSTENTION_COUNT = 10_000  # what each abstention column counts as in the second stage's prior
@@ -26,7 +27,7 @@ def _summed_over_heads(logits: Tensor, columns: Tensor) -> Tensor:
 def eat_loss(
     logits: Tensor, labels: Tensor, pasted: Tensor, pasted_labels: Tensor, usable: Tensor, aux: Tensor, abstain: int
 ) -> Tensor:
-    """The first stage's. `usable` masks the pasted images; `aux` may have no rows."""
+    """The loss of the first stage. `usable` masks the pasted images; `aux` may have no rows."""
     loss = _summed_over_heads(logits, labels + abstain).mean()
     loss = loss + WEIGHT * masked_mean(_summed_over_heads(pasted, pasted_labels + abstain), usable)
     if len(aux):
@@ -36,7 +37,7 @@ def eat_loss(
 
 @full_precision
 def eat_balancing_loss(logits: Tensor, targets: Tensor, log_prior: Tensor) -> Tensor:
-    """The second stage's: logit adjustment over the last columns, as many as the prior has."""
+    """The loss of the second stage: logit adjustment over the last columns, as many as the prior has."""
     return _summed_over_heads(logits[:, :, -len(log_prior) :] + log_prior, targets).mean()
 
 
@@ -46,7 +47,9 @@ def paste(backgrounds: Tensor, foregrounds: Tensor) -> Tensor:
 
 
 class EAT(ExposedMethod):
-    name, head, own_detector = "eat", "abstaining", "native"
+    name = "eat"
+    head = "abstaining"
+    own_detector = "native"
     stage2_prior: Tensor
 
     def __init__(
@@ -75,7 +78,7 @@ class EAT(ExposedMethod):
         self.register_buffer("stage2_prior", (sizes / sizes.sum()).log(), persistent=False)
 
     def stages(self) -> list[Stage]:
-        return [Stage(1 - self.stage2.share, Needs(views=2, aux=self.uses_aux)), self.stage2]
+        return [Stage(1 - self.stage2.share, self.exposed(views=2, outliers=1)), self.stage2]
 
     def loss(self, batch: Batch) -> Tensor:
         head = self.classifier.head
@@ -84,9 +87,12 @@ class EAT(ExposedMethod):
             return eat_balancing_loss(head(self.embed(batch)[0]), batch.labels + offset, self.stage2_prior)
         labels = batch.labels.repeat(2)
         x = self.augmented(torch.cat(batch.views if batch.aux is None else [*batch.views, batch.aux]), batch)
-        known, aux = x[: len(labels)], x[len(labels) :]
-        rank, classes = self.class_rank[labels], len(self.class_rank)
-        is_head, is_tail = rank < 0.4 * classes, rank >= 0.6 * classes
+        known = x[: len(labels)]
+        aux = x[len(labels) :]
+        rank = self.class_rank[labels]
+        classes = len(self.class_rank)
+        is_head = rank < 0.4 * classes
+        is_tail = rank >= 0.6 * classes
         # As many pairs as an average batch gives, so that the shapes never depend on the data.
         behind = draw_from(is_head, max(round(self.head_share * len(labels)), 1))
         front = draw_from(is_tail, len(behind) + len(aux))

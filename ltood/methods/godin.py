@@ -10,7 +10,9 @@ from ltood.methods.losses import adjusted_cross_entropy
 
 
 class GODIN(Method):
-    name, head, own_detector = "godin", "divided", "godin"
+    name = "godin"
+    head = "divided"
+    own_detector = "godin"
 
     def __init__(self, prior_weight: float = 0.0, **kwargs: Any) -> None:
         """Decomposed confidence.

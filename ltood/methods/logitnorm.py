@@ -16,7 +16,8 @@ def logitnorm_loss(logits: Tensor, labels: Tensor, temperature: float, log_prior
 
 
 class LogitNorm(Method):
-    name, own_detector = "logitnorm", "msp"
+    name = "logitnorm"
+    own_detector = "msp"
 
     def __init__(self, temperature: float = 0.04, prior_weight: float = 0.0, **kwargs: Any) -> None:
         """Logit normalisation.
@@ -26,7 +27,8 @@ class LogitNorm(Method):
             prior_weight: Weight of a log prior added after that; the source has none.
         """
         super().__init__(**kwargs)
-        self.temperature, self.prior_weight = temperature, prior_weight
+        self.temperature = temperature
+        self.prior_weight = prior_weight
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.classifier.head(self.embed(batch)[0])

@@ -20,7 +20,8 @@ def orthogonalise(matrices: Tensor, steps: int = 4) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    gram, total = x @ x.mT, None
+    gram = x @ x.mT
+    total = None
     for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
         factor.diagonal(dim1=1, dim2=2).add_(3.4445)

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import ExposedMethod, Stage
+from ltood.data.loaders import Batch
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import uniformity
+from ltood.methods.stages import Stage
 
 
 def oe_loss(logits: Tensor, labels: Tensor, aux_logits: Tensor | None, weight: float = 0.5) -> Tensor:
@@ -16,7 +17,8 @@ def oe_loss(logits: Tensor, labels: Tensor, aux_logits: Tensor | None, weight: f
 
 
 class OE(ExposedMethod):
-    name, own_detector = "oe", "msp"
+    name = "oe"
+    own_detector = "msp"
 
     def __init__(self, aux_weight: float = 0.5, **kwargs: Any) -> None:
         """Uniform predictions on auxiliary outliers.
@@ -28,7 +30,7 @@ class OE(ExposedMethod):
         self.aux_weight = aux_weight
 
     def stages(self) -> list[Stage]:
-        return [Stage(needs=Needs(views=2, aux=self.uses_aux))]
+        return [Stage(needs=self.exposed(views=2, outliers=1))]
 
     def exposure_loss(self, features: Tensor, labels: Tensor, aux: Tensor | None) -> Tensor:
         head = self.classifier.head

@@ -12,7 +12,7 @@ from ltood.methods.muon import Muon
 
 
 @dataclass
-class Optimizer:
+class OptimizerConfig:
     """The optimiser, and a schedule that stretches over however many steps there are.
 
     Args:
@@ -24,7 +24,8 @@ class Optimizer:
         schedule: After the warm-up. `step` divides by 10 at 60% and 80% of the steps.
         warmup: Share of the steps with a linear rise.
         final_lr: Where `cosine` and `linear` end.
-        rest_lr: With `muon`, SGD's learning rate for the head, biases and norms.
+        rest_lr: With `muon`, SGD's learning rate for the head, biases and norms. Ten times the default suits a
+            ResNet on CIFAR, but makes the head of a network with long features diverge.
         rest_weight_decay: With `muon`, their weight decay.
     """
 
@@ -35,7 +36,7 @@ class Optimizer:
     schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
     warmup: float = 0.03
     final_lr: float = 0.0
-    rest_lr: float = 0.2
+    rest_lr: float = 0.02
     rest_weight_decay: float = 1e-3
 
     def __post_init__(self) -> None:
@@ -48,8 +49,10 @@ class Optimizer:
         if step < rise:
             return (step + 1) / rise
         done = (step - rise) / max(steps - rise, 1)
-        if self.schedule in ("step", "constant"):
-            return 0.1 ** ((step >= 0.6 * steps) + (step >= 0.8 * steps)) if self.schedule == "step" else 1.0
+        if self.schedule == "constant":
+            return 1.0
+        if self.schedule == "step":
+            return 0.1 ** len([share for share in (0.6, 0.8) if step >= share * steps])
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return left + (1 - left) * self.final_lr / self.lr
 
@@ -65,7 +68,7 @@ class Optimizer:
             {**rest, "params": [p for p in parameters if id(p) not in matrices]},
             {**rest, "params": undecayed, "weight_decay": 0.0},
         ]
-        groups = [{**group, "peak_lr": group["lr"]} for group in groups if group["params"]]
+        groups = [group for group in groups if group["params"]]
         if self.name == "muon":
             return Muon(groups, self.momentum)
         if self.name == "sgd":

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import Stage
+from ltood.data.loaders import Batch
 from ltood.methods.losses import EXCLUDED, adjusted_cross_entropy, full_precision, masked_mean
 from ltood.methods.oe import OE
+from ltood.methods.stages import Stage
 
 
 @full_precision
@@ -19,7 +19,8 @@ def partial_contrast(projected: Tensor, labels: Tensor, is_tail: Tensor, tempera
 
     `projected` has a row for each label, then one for each auxiliary image.
     """
-    p, count = F.normalize(projected), len(labels)
+    p = F.normalize(projected)
+    count = len(labels)
     takes_part = F.pad(is_tail, (0, len(p) - count), value=True)
     others = ~torch.eye(count, len(p), dtype=torch.bool, device=p.device)
     log_p = (p[:count] @ p.T / temperature).masked_fill(~(takes_part & others), EXCLUDED).log_softmax(1)
@@ -48,17 +49,20 @@ class PASCL(OE):
             stage2_lr_factor: Their learning rate, over the first stage's.
         """
         super().__init__(**kwargs)
-        self.given = (contrast_weight, temperature)
+        self.given_weight = contrast_weight
+        self.given_temperature = temperature
         self.stage2 = Stage(stage2_share, lr_factor=stage2_lr_factor, trains="norms_and_head")
 
     def build(self, counts: np.ndarray) -> None:
-        usual = (0.02, 0.2) if len(counts) == 100 and self.preprocessing.size <= 64 else (0.1, 0.07)
-        self.contrast_weight, self.temperature = (u if g is None else g for g, u in zip(self.given, usual, strict=True))
+        is_like_cifar100 = len(counts) == 100 and self.preprocessing.size <= 64
+        weight, temperature = (0.02, 0.2) if is_like_cifar100 else (0.1, 0.07)
+        self.contrast_weight = weight if self.given_weight is None else self.given_weight
+        self.temperature = temperature if self.given_temperature is None else self.given_temperature
         width = self.classifier.head.width
         self.projection = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128))
 
     def stages(self) -> list[Stage]:
-        return [Stage(1 - self.stage2.share, Needs(views=2, aux=self.uses_aux)), self.stage2]
+        return [Stage(1 - self.stage2.share, self.exposed(views=2, outliers=1)), self.stage2]
 
     def loss(self, batch: Batch) -> Tensor:
         features, aux = self.embed(batch)

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ltood import processes
 from ltood.data.augment import Augment
-from ltood.data.loaders import Batch, Needs
-from ltood.methods.base import ExposedMethod, Stage
+from ltood.data.loaders import Batch
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision, uniformity
+from ltood.methods.stages import Stage, Timetable
 
-TEMPERATURE, MAX_KAPPA = 0.1, 1e5
+TEMPERATURE = 0.1
+MAX_KAPPA = 1e5
 CALIBRATION_SHARE = 0.05  # the calibration is gathered over this last part of the steps
 FIRST_VIEW = Augment(trivial=0.4, cutout=0.5)
 
@@ -41,14 +44,17 @@ def isac_loss(features: Tensor, labels: Tensor, class_means: Tensor, log_prior: 
 
 def calibration(weight: Tensor, log_prior: Tensor, known: Tensor, aux: Tensor) -> Tensor:
     """Each feature's weight in [0, 2]. `known` and `aux` are (K, d + 1): feature sums by class, then counts."""
-    scaled, seen = weight / log_prior.exp()[:, None], known[:, -1:]
+    scaled = weight / log_prior.exp()[:, None]
+    seen = known[:, -1:]
     importance = (known[:, :-1] / seen.clamp(min=1) * scaled).sum(0) / (seen > 0).sum()  # every class alike
     importance = importance - (aux[:, :-1] * scaled).sum(0) / aux[:, -1].sum().clamp(min=1)
     return 2 * (importance - importance.min()) / (importance.max() - importance.min()).clamp(min=1e-12)
 
 
 class PATT(ExposedMethod):
-    name, head, own_detector = "patt", "calibrated", "native"
+    name = "patt"
+    head = "calibrated"
+    own_detector = "native"
     sums: Tensor
 
     def __init__(self, logit_weight: float = 0.5, aux_weight: float = 0.1, epsilon: float = 0.9, **kwargs: Any) -> None:
@@ -60,7 +66,9 @@ class PATT(ExposedMethod):
             epsilon: Temperature of the classifier's logits.
         """
         super().__init__(**kwargs)
-        self.logit_weight, self.aux_weight, self.epsilon = logit_weight, aux_weight, epsilon
+        self.logit_weight = logit_weight
+        self.aux_weight = aux_weight
+        self.epsilon = epsilon
         self.contrast_views = replace(self.augment, crop="resized")
 
     def build(self, counts: np.ndarray) -> None:
@@ -68,10 +76,16 @@ class PATT(ExposedMethod):
         self.register_buffer("sums", torch.zeros(3, len(counts), self.classifier.head.width + 1))
 
     def stages(self) -> list[Stage]:
-        return [Stage(needs=Needs(views=3, aux=2 * self.uses_aux))]
+        return [Stage(needs=self.exposed(views=3, outliers=2))]
+
+    def last_stage_start(self, timetable: Timetable) -> int:
+        """The calibration is PATT's second half, though it shares its steps with the training."""
+        return math.ceil(timetable.steps - max(CALIBRATION_SHARE * timetable.steps, 1))
 
     def loss(self, batch: Batch) -> Tensor:
-        head, labels, count = self.classifier.head, batch.labels, len(batch.labels)
+        head = self.classifier.head
+        labels = batch.labels
+        count = len(batch.labels)
         parts = [
             self.augmented(batch.views[0], batch, replace(FIRST_VIEW, flip=self.augment.flip)),
             self.augmented(torch.cat(batch.views[1:]), batch, self.contrast_views),
@@ -87,12 +101,13 @@ class PATT(ExposedMethod):
 
     @torch.no_grad()
     def _gather(self, groups: list[tuple[Tensor, Tensor]]) -> None:
-        steps = self.trainer.estimated_stepping_batches
-        is_late = self.global_step >= steps - max(CALIBRATION_SHARE * steps, 1)
+        is_late = self.timetable is not None and self.global_step >= self.last_stage_start(self.timetable)
         new = torch.zeros_like(self.sums)
         for total, (features, labels) in zip(new, groups if is_late else groups[:1], strict=False):
             total.index_add_(0, labels, F.pad(features.float(), (0, 1), value=1))
-        self.sums += self.trainer.strategy.reduce(new, reduce_op="sum")
+        if processes.rank_and_size()[1] > 1:
+            torch.distributed.all_reduce(new)  # Lightning's `reduce` has a barrier, which would stall the host
+        self.sums += new
         if is_late:
             head: Any = self.classifier.head
             head.calibration.copy_(calibration(head.linear.weight, self.log_prior, self.sums[1], self.sums[2]))

@@ -22,7 +22,8 @@ class PCERM(Method):
         """
         super().__init__(**kwargs)
         require(0 <= label_smoothing < 1, "model.label_smoothing must be at least 0 and below 1")
-        self.tau, self.label_smoothing = tau, label_smoothing
+        self.tau = tau
+        self.label_smoothing = label_smoothing
 
     @property
     def title(self) -> str:

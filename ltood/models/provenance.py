@@ -1,7 +1,8 @@
 """What is known of how a model came to be. It travels with the weights, as plain values."""
 
-from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+import base64
+from dataclasses import dataclass, field, replace
+from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
 
 
 class Cost(TypedDict):
@@ -24,7 +25,26 @@ class Progress(TypedDict):
     planned_steps: int | None  # None for a format 1 checkpoint from the middle of a run
 
 
-@dataclass
+class Exposure(TypedDict):
+    """The auxiliary outliers that a model was trained on."""
+
+    digests: str  # their identities as int64, in base 64
+    left_out: dict[str, int]  # how many were copies of which other set's images, and so were not trained on
+
+
+def exposure_of(digests: Any, left_out: dict[str, int]) -> Exposure:
+    return Exposure(digests=base64.b64encode(digests.tobytes()).decode(), left_out=left_out)
+
+
+@runtime_checkable
+class Clock(Protocol):
+    """A callback that measures the cost."""
+
+    def record(self) -> Cost: ...
+    def paused(self) -> Any: ...
+
+
+@dataclass(frozen=True)
 class Provenance:
     """How a model came to be.
 
@@ -37,6 +57,7 @@ class Provenance:
         settings: The options that shaped the training, by their names on the command line, such as `model.tau`.
         train_fingerprint: A digest of the training images and their classes.
         held_out: Whether a part of the training source was kept from the training, to stand in for `val`.
+        exposure: The auxiliary outliers that it was trained on.
         probe: For a head that was fitted to a frozen backbone, the arguments of `fit_probe`.
         evidence: Why a downloaded model's preprocessing was chosen, if ltood chose it.
     """
@@ -52,9 +73,21 @@ class Provenance:
     progress: Progress | None = None
     train_fingerprint: str | None = None
     held_out: bool = False
+    exposure: Exposure | None = None
     probe: dict[str, float] | None = None
     evidence: dict[str, Any] | None = None
     history: list[dict[str, float]] = field(default_factory=list)
 
-    def charge(self, cost: Any) -> None:
-        self.cost = cost | ({"excludes": self.source} if self.source else {})
+    @property
+    def trained_outliers(self) -> bytes | None:
+        return base64.b64decode(self.exposure["digests"]) if self.exposure else None
+
+    def charged(self, cost: Cost) -> "Provenance":
+        """With what the training here has cost. That is not the whole cost if the weights came from elsewhere."""
+        return replace(self, cost={**cost, "excludes": self.source} if self.source else cost)
+
+    def with_point(self, point: dict[str, float]) -> "Provenance":
+        """With one more point of the training curves. The values of one epoch share a point."""
+        if self.history and self.history[-1]["epoch"] == point["epoch"]:
+            return replace(self, history=[*self.history[:-1], self.history[-1] | point])
+        return replace(self, history=[*self.history, point])

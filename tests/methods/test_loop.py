@@ -12,11 +12,11 @@ from ltood.cli.configs import shipped
 from ltood.data.augment import Augment
 from ltood.data.images import ImageSet, Pixels
 from ltood.data.loaders import Batch
-from ltood.methods.optimizers import Optimizer
+from ltood.methods.optimizers import OptimizerConfig
 from tests.support import TINY, ltood_in_process, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
-CLASSES = [getattr(methods, name) for name in methods.__all__ if name != "Method"]
+CLASSES = [getattr(methods, name) for name in methods.__all__ if name not in ("Method", "Frozen")]
 NETWORK = {"backbone": "narrow", "backbone_args": {"widths": [8, 16]}, "image_size": 16}
 
 
@@ -91,9 +91,10 @@ def test_the_watcher_would_notice_a_wait():
 @pytest.mark.parametrize("kind", [methods.PASCL, methods.EAT, methods.COCL])
 @pytest.mark.parametrize("label", [0, 1])
 def test_a_batch_of_only_head_or_only_tail_images_trains_every_parameter(kind, label):
-    images = ImageSet.whole(Pixels("blank", np.zeros((40, 16, 16), np.uint8)), np.repeat(range(5), [2, 20, 3, 9, 6]))
+    noises = np.random.default_rng(0).integers(256, size=(3, 40, 16, 16), dtype=np.uint8)
+    train, test, aux = (ImageSet.whole(Pixels("noise", a), np.repeat(range(5), [2, 20, 3, 9, 6])) for a in noises)
     method = kind(**NETWORK)
-    method.prepare(ltood.LongTailData(train=images, test=images, aux=images, batch_size=4))
+    method.prepare(ltood.LongTailData(train=train, test=test, aux=aux, batch_size=4))
     assert method.class_rank.tolist() == [4, 0, 3, 1, 2]
     torch.testing.assert_close(method.log_prior.exp(), torch.tensor([2, 20, 3, 9, 6]) / 40)
     x, views = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8), method.stages()[0].needs.views
@@ -132,7 +133,7 @@ def test_early_steps_see_smaller_images():
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit", "test_convnext"])
 def test_any_timm_backbone_trains(backbone):
     seed_everything(0)
-    method = methods.PCERM(backbone=backbone, optimizer=Optimizer("adamw", 1e-3))
+    method = methods.PCERM(backbone=backbone, optimizer=OptimizerConfig("adamw", 1e-3))
     fit(method, max_epochs=2)
     first, second = (point["train/loss"] for point in method.classifier.provenance.history)
     assert second < first

@@ -9,7 +9,7 @@ from scipy.special import ive
 
 from ltood.methods import adaptod, cocl, eat, logitnorm, losses, oe, pascl, patt
 from ltood.methods.muon import Muon, orthogonalise
-from ltood.methods.optimizers import Optimizer
+from ltood.methods.optimizers import OptimizerConfig
 
 PRIOR = torch.tensor([0.1, 0.6, 0.05, 0.25], dtype=torch.float64)
 LABELS = torch.tensor([0, 2, 1, 2, 3, 0, 1, 2])
@@ -176,7 +176,7 @@ def test_muon_orthogonalises_filters_and_is_nesterov_sgd_on_the_rest():
 
 def test_schedules():
     def factors(**options):
-        return [Optimizer(lr=1, **options).factor(step, 10) for step in (0, 1, 6, 8)]
+        return [OptimizerConfig(lr=1, **options).factor(step, 10) for step in (0, 1, 6, 8)]
 
     assert factors(schedule="linear", warmup=0.2) == pytest.approx([0.5, 1, 0.5, 0.25])
     assert factors(schedule="step", warmup=0) == pytest.approx([1, 1, 0.1, 0.01])
