@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from ltood.evaluation import processes
+from ltood import processes
+from ltood.callbacks.cost import off_the_clock
 from ltood.models.checkpoints import write_torch
 from ltood.models.weightfiles import read_weights
 
@@ -29,7 +30,8 @@ class TimedCheckpoint(Checkpoint):
     """Writes `path` after the first step that ends `seconds` after the last write."""
 
     def __init__(self, path: Path, seconds: float) -> None:
-        self.path, self.seconds = path, seconds
+        self.path = path
+        self.seconds = seconds
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last = time.monotonic()
@@ -45,8 +47,9 @@ class TimedCheckpoint(Checkpoint):
 
     def _save_if_due(self, trainer: Trainer) -> None:
         # Resumed at its very end, Lightning would skip on_train_end, and with it the evaluation.
-        if trainer.global_step >= trainer.estimated_stepping_batches:
+        if trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches:
             return
         if processes.from_first(time.monotonic() - self._last >= self.seconds):
-            trainer.save_checkpoint(self.path, weights_only=False)
+            with off_the_clock(trainer):
+                trainer.save_checkpoint(self.path, weights_only=False)
             self._last = time.monotonic()

@@ -1,42 +1,45 @@
 """The training clock. Lightning's Timer counts validation and checkpoints, and never waits for the GPU."""
 
-import platform
-import re
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if match := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
-            name = match[1]
-    threads = torch.get_num_threads()
-    return f"{name}, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else f"{name}, {device.type}"
+from ltood.devices import device_name
+from ltood.models.provenance import Cost
 
 
 class TrainingCost(Callback):
-    """Wall time of training, without validation, checkpoint writes and OOD evaluation, summed over resumes."""
+    """Wall time of training, without validation, checkpoint writes and OOD evaluation, summed over resumes.
+
+    No hook marks the end of a checkpoint's write. So the clock stops when a checkpoint or a validation begins, and
+    goes on when the next epoch or step does.
+    """
 
     def __init__(self) -> None:
-        self.seconds, self.devices, self.precision = 0.0, 1, ""
+        self.seconds = 0.0
+        self.devices = 1
+        self.precision = ""
         self.device_names: list[str] = []
+        self.shared_with = int(os.environ.get("LTOOD_SHARED_WITH") or 0)  # `ltood compare` sets it
         self._device = torch.device("cpu")
         self._started: float | None = None
+        self._last_hook = 0.0
+        self._saved: list[Any] = []
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Cost:
+        """The cost so far."""
         if self._stop():
             self._start()
-        hardware = {"devices": self.devices, "device_name": " + ".join(self.device_names), "precision": self.precision}
-        return {"train_seconds": self.seconds, **hardware}
+        cost = Cost(train_seconds=self.seconds, devices=self.devices, device_name=" + ".join(self.device_names))
+        cost["precision"] = self.precision
+        if self.shared_with:
+            cost["shared_with"] = self.shared_with
+        return cost
 
     def _now(self) -> float:
         if self._device.type != "cpu":
@@ -44,12 +47,15 @@ class TrainingCost(Callback):
         return time.perf_counter()
 
     def _start(self) -> None:
-        self._started = self._now()
+        if self._started is None:
+            self._started = self._last_hook = self._now()
 
     def _stop(self) -> bool:
+        """Returns whether it was running."""
         if self._started is None:
             return False
-        self.seconds, self._started = self.seconds + self._now() - self._started, None
+        self.seconds += self._now() - self._started
+        self._started = None
         return True
 
     @contextmanager
@@ -61,38 +67,66 @@ class TrainingCost(Callback):
             if was_running:
                 self._start()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._device, self.devices, self.precision = trainer.strategy.root_device, trainer.world_size, trainer.precision
-        if not self.device_names:  # not a resume: small images were loaded once, before the loop
-            self.seconds += getattr(getattr(trainer, "datamodule", None), "load_seconds", 0.0)
-        if (name := device_name(self._device)) not in self.device_names:
-            self.device_names.append(name)
-        # No hook marks the end of a checkpoint's write, whoever asks for it.
-        trainer.save_checkpoint = self.paused()(trainer.save_checkpoint)  # type: ignore[method-assign]
+    def _go_on(self, trainer: Trainer) -> None:
+        """A checkpoint of the weights alone calls no callback, so it is noticed afterwards, by its name."""
+        saved = [
+            vars(saver).get(key)
+            for saver in trainer.checkpoint_callbacks
+            for key in ("best_model_path", "last_model_path")
+        ]
+        if saved != self._saved and self._started is not None:
+            self.seconds -= time.perf_counter() - self._last_hook
+        self._saved = saved
         self._start()
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._resume_after_validation = self._stop()
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._device = trainer.strategy.root_device
+        self.devices = trainer.world_size
+        self.precision = trainer.precision
+        if not self.device_names:  # not a resume: small images were loaded once, before the loop
+            self.seconds += getattr(getattr(pl_module, "splits", None), "load_seconds", 0.0)
+        if (name := device_name(self._device)) not in self.device_names:
+            self.device_names.append(name)
+        self._go_on(trainer)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resume_after_validation:
-            self._start()
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._go_on(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._go_on(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._last_hook = time.perf_counter()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._go_on(trainer)  # what a method does at an epoch's end is training
+        self._last_hook = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._go_on(trainer)
         self._stop()
-        vars(trainer).pop("save_checkpoint", None)
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        with suppress(AttributeError):
-            pl_module.classifier.provenance.charge(self.record())  # type: ignore[union-attr, operator]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.record()["train_seconds"], "devices": self.devices, "device_names": self.device_names}
+        self._stop()  # a checkpoint is about to be written
+        kept = ("seconds", "devices", "device_names", "shared_with")
+        return {key: getattr(self, key) for key in kept}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seconds, self.devices = state_dict["seconds"], state_dict["devices"]
+        self.seconds = state_dict["seconds"]
+        self.devices = state_dict["devices"]
         self.device_names = list(state_dict["device_names"])
+        self.shared_with = max(self.shared_with, state_dict.get("shared_with", 0))
 
 
 def find_clock(trainer: Trainer) -> TrainingCost | None:
-    return next((c for c in trainer.callbacks if isinstance(c, TrainingCost)), None)  # type: ignore[attr-defined]
+    callbacks: list[Callback] = getattr(trainer, "callbacks", [])
+    return next((callback for callback in callbacks if isinstance(callback, TrainingCost)), None)
+
+
+def off_the_clock(trainer: Trainer) -> Any:
+    """A context whose time is no part of the cost."""
+    clock = find_clock(trainer)
+    return clock.paused() if clock else nullcontext()

@@ -1,4 +1,4 @@
-"""One progress bar for the whole training, which never reads a value from the device."""
+"""One progress bar for the whole training, which makes no step wait for the device."""
 
 from typing import Any
 
@@ -22,11 +22,12 @@ class TrainingProgress(ProgressBar):
         )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if batch_idx == 0 and (history := pl_module.classifier.provenance.history):
-            self.bar.set_postfix(
-                epoch=trainer.current_epoch + 1, loss=f"{history[-1]['train/loss']:.3f}", refresh=False
-            )
         self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = trainer.callback_metrics
+        shown = {key: f"{metrics[key]:.3g}" for key in ("train/loss", "val/accuracy") if key in metrics}
+        self.bar.set_postfix({"epoch": trainer.current_epoch + 1, **shown}, refresh=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.close()

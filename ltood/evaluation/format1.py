@@ -12,13 +12,22 @@ def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any]
     added = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
     results = added | old
     results["data"] = {"format1_id": old["data"]["id"], "left_out": {}, "tested_on": "test"} | old["data"]
+    entries = [dict(entry) for entry in (config or {}).get("detectors", []) if isinstance(entry, dict)]
+    given = {entry.pop("label", None) or entry["name"]: entry for entry in entries}
+    given = {label: {key: value for key, value in entry.items() if key != "name"} for label, entry in given.items()}
     for label, record in results["detectors"].items():
         record.setdefault("estimate", None)
+        record.setdefault("given", given.get(label, {}))
+        record.setdefault("tuned", bool(config["tune"] if config else record["tuning"]))
         record["threshold"].setdefault("worst_classes", scores[label].worst_classes(record["threshold"]["value"]))
     cost = results["cost"]
     if cost["train_seconds"] and "precision" not in cost:  # only a measured cost had a precision
         cost["stated"] = True
     if config and "model" in config and results["settings"] is None:  # format 1's recipe also held GPU indices
         results["settings"] = training_settings(config, cost["devices"], cost.get("precision"))
+        if results["settings"].get("model.use_aux"):
+            results["settings"]["data.aux"] = config["data"]["aux"]
         results["recipe"] = recipe_of(results["settings"])
+    if old["data"]["identified_by"] == "labels and sizes":  # such a bank's id left out its head
+        results["model_id"] = recipe_of({key: old[key] for key in ("model_id", "source", "accuracy")})
     return results

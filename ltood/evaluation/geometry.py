@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ltood.data.longtail import shot_groups
-from ltood.detectors import create_detector
-from ltood.detectors.linalg import ClassStatistics, low_rank, principal
-from ltood.evaluation.metrics import class_means, group_means
+from ltood.detectors import ClassStatistics, Training, create_detector
+from ltood.evaluation.metrics import class_means, group_means, with_nulls
 
 
 def null_scatter(statistics: ClassStatistics, weight: Tensor, classes: int) -> np.ndarray:
@@ -40,28 +39,25 @@ def spectrum(eigenvalues: list[Tensor], width: int, ridge: float) -> dict[str, A
     }
 
 
-def geometry(
-    features: Tensor, labels: np.ndarray, classes: int, weight: Tensor | None, ridges: dict[str, float]
-) -> dict[str, Any]:
+def geometry(training: Training, classes: int, ridges: dict[str, float]) -> dict[str, Any]:
     """`ridges` are those that the four variants ran with; one that did not run gets its default."""
+    features, labels = training.features, training.labels.cpu().numpy()
     groups = shot_groups(np.bincount(labels, minlength=classes))
 
     def summary(by_class: np.ndarray) -> dict[str, Any]:
-        return {"classes": [None if np.isnan(v) else float(v) for v in by_class], **group_means(by_class, groups)}
+        return {"classes": with_nulls(by_class), **group_means(by_class, groups)}
 
     radius = summary(class_means(features.norm(dim=1).cpu().numpy(), labels, classes))
     radius["tail_head_ratio"] = radius["few"] / radius["many"] if radius["few"] and radius["many"] else None
     record: dict[str, Any] = {"radius": radius, "null_scatter": None, "spectra": {}}
+    if training.has_head:
+        record["null_scatter"] = summary(null_scatter(training.statistics(), training.weight, classes))
     for per_class, pooled, on_sphere in (("mahalanobis", "rp_md", False), ("hc_md", "hpm", True)):
-        statistics = ClassStatistics(features, torch.as_tensor(labels, device=features.device), on_sphere)
-        if weight is not None and not on_sphere:
-            record["null_scatter"] = summary(null_scatter(statistics, weight, classes))
+        statistics = training.statistics(on_sphere)
         for name, eigenvalues in (
-            (per_class, [low_rank(residuals)[0] for residuals in statistics.residuals_by_class()]),
-            (pooled, [principal(statistics.pooled_covariance())[0]]),
+            (per_class, statistics.class_eigenvalues()),
+            (pooled, [statistics.pooled_spectrum[0]]),
         ):
-            if name not in ridges:
-                relative = create_detector(name).params["relative_ridge"]
-                ridges = ridges | {name: relative * statistics.mean_eigenvalue()}
-            record["spectra"][name] = spectrum(eigenvalues, features.shape[1], ridges[name])
+            default = create_detector(name).params["relative_ridge"] * statistics.mean_variance
+            record["spectra"][name] = spectrum(eigenvalues, features.shape[1], ridges.get(name, default))
     return record

@@ -11,28 +11,34 @@ from PIL import Image, ImageOps
 from ltood.data.images import ImageSet
 from ltood.evaluation.bank import Bank
 from ltood.evaluation.thresholds import Scores
+from ltood.extraction.embedded import Embedded
 
 COUNT, SIDE = 16, 96
 
 
-def _entry(images: ImageSet, index: int, caption: str, score: float) -> dict[str, Any]:
-    image, buffer = images.open(index, SIDE), io.BytesIO()
+def thumbnail(image: Image.Image) -> str:
+    """Its central square as a PNG, in base 64."""
+    buffer = io.BytesIO()
     side = min(SIDE, *image.size)
     ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC).save(buffer, "PNG")
-    png = base64.b64encode(buffer.getvalue()).decode()
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _entry(images: ImageSet, index: int, caption: str, score: float) -> dict[str, Any]:
+    png = thumbnail(images.open(index, SIDE))
     return {"file": PurePath(images.name(index)).name, "caption": caption, "score": float(score), "png": png}
 
 
-def worst_mistakes(bank: Bank, label: str, scores: Scores, threshold: float) -> dict[str, Any]:
+def worst_mistakes(bank: Bank, tested: Embedded, label: str, scores: Scores, threshold: float) -> dict[str, Any]:
     record: dict[str, Any] = {"detector": label, "rejected": [], "accepted": []}
-    if bank.test.images is None:
+    if tested.images is None:
         return record
     for index in np.argsort(-scores.test, kind="stable")[:COUNT].tolist():
         if scores.test[index] > threshold:
             of = int(scores.labels[index])
-            name = bank.data["classes"][of] if bank.data["classes"] else f"class {of}"
+            name = bank.classes[of] if bank.classes else f"class {of}"
             caption = f"{name} ({scores.counts[of]})"
-            record["rejected"].append(_entry(bank.test.images, index, caption, scores.test[index]))
+            record["rejected"].append(_entry(tested.images, index, caption, scores.test[index]))
     accepted = [
         (values[index], name, index)
         for name, values in scores.ood.items()

@@ -4,13 +4,14 @@ Every rate is in percent. This module imports nothing heavy, so that reports sta
 """
 
 import math
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ltood.models.provenance import Cost, Progress
 
 FORMAT = 2
 
 HeldOut = Literal["val", "half of test", "part of train", "cross-validation"]
+TestedOn = Literal["test"] | HeldOut
 
 
 class OODMetrics(TypedDict):
@@ -19,6 +20,7 @@ class OODMetrics(TypedDict):
     fpr95_id: float
     aupr_in: float
     aupr_out: float
+    oscr: NotRequired[float]  # where the model has logits; not in format 1
 
 
 class ShotMetrics(TypedDict):
@@ -68,12 +70,14 @@ class Estimate(TypedDict):
     on: Literal["classes left out", "ood_val"]
     auroc: float
     spread: float  # the standard deviation over the folds of classes, or the standard error on ood_val
-    far_auroc: float  # against made-up images that resemble no class: noise, patterns, shuffled patches
+    far_auroc: float | None  # against made-up images that resemble no class: noise, patterns, drawings
 
 
 class DetectorResults(TypedDict):
     name: str
     params: dict[str, Any]
+    given: dict[str, Any]  # the parameters that the user set
+    tuned: bool  # whether the others were open to tuning
     tuning: Tuning | None
     estimate: Estimate | None
     seconds: float
@@ -94,7 +98,7 @@ class DataRecord(TypedDict):
     fingerprints: dict[str, str]
     sizes: dict[str, int]  # after the copies were left out
     left_out: dict[str, dict[str, int]]  # by set, how many copies of which other set's images it lost
-    tested_on: Literal["test"] | HeldOut  # which ID images stand in the figures; `sizes["test"]` counts them
+    tested_on: TestedOn  # which ID images stand in the figures; `sizes["test"]` counts them
     classes: list[str] | None
     class_counts: list[int]
     ood_groups: dict[str, str]
@@ -154,6 +158,12 @@ class Results(TypedDict):
     geometry: dict[str, Any] | None  # None if the diagnostics failed
     history: list[dict[str, float]]
     versions: dict[str, str]
+    added_ood: NotRequired[dict[str, dict[str, Any]]]  # the sources of the OOD sets that `ltood extend` added
+    began_in_format: NotRequired[int]  # 1 for a format 1 run that has been extended
+
+
+def began_in_format1(results: Results) -> bool:
+    return results.get("began_in_format", results["format"]) == 1
 
 
 def stopped_early(progress: Progress | None) -> bool:

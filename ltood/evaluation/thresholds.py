@@ -10,7 +10,10 @@ from ltood.errors import require
 from ltood.evaluation.results import OperatingPoint, RejectedClass
 
 WORST_CLASSES = 5
-VAL, HALF_OF_TEST = "val", "half of test"
+
+
+def require_keep(keep: float) -> None:
+    require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
 
 
 def threshold_for(held_out: np.ndarray, keep: float) -> float:
@@ -18,9 +21,22 @@ def threshold_for(held_out: np.ndarray, keep: float) -> float:
 
     Of n held-out scores it is the ceil((n + 1) keep)-th smallest, so that a new ID image is kept with
     at least that chance. With too few images for that, it is their largest.
+
+    >>> threshold_for(np.arange(1.0, 40), keep=95)
+    38.0
     """
-    require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
+    require_keep(keep)
     return float(np.sort(held_out)[min(math.ceil(round((len(held_out) + 1) * keep / 100, 9)), len(held_out)) - 1])
+
+
+def p_values(sorted_held_out: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """`(1 + held-out scores that are at least as high) / (n + 1)`. For a new ID image it is at most p with chance p.
+
+    >>> p_values(np.array([1.0, 2, 3]), np.array([0.0, 3, 9])).tolist()
+    [1.0, 0.5, 0.25]
+    """
+    count = len(sorted_held_out)
+    return (1 + count - np.searchsorted(sorted_held_out, scores, "left")) / (count + 1)
 
 
 def calibration_half(labels: np.ndarray) -> np.ndarray:

@@ -5,13 +5,13 @@ import types
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 import ltood
-from ltood.evaluation.extraction import Network
+from ltood.extraction.network import Network
 from tests.support import ROOT, TINY, assert_same_weights, ltood_in_process, results
 
 
@@ -53,8 +53,8 @@ def test_the_cost_leaves_out_slow_validation_and_checkpoints_and_sums_over_resum
             clock.now += 50_000
             super().save_checkpoint(*args, **options)
 
-    def fit(epochs, **options):
-        callbacks = [cost := ltood.TrainingCost(), ModelCheckpoint(tmp_path, "{epoch}")]
+    def fit(epochs, light=False, **options):
+        callbacks = [cost := ltood.TrainingCost(), ModelCheckpoint(tmp_path, "{epoch}", save_weights_only=light)]
         trainer = Trainer(max_epochs=epochs, callbacks=callbacks, plugins=SlowDisk(), logger=False, accelerator="cpu")
         trainer.fit(Ticking(clock), **options)
         return cost.record()["train_seconds"]
@@ -62,6 +62,18 @@ def test_the_cost_leaves_out_slow_validation_and_checkpoints_and_sums_over_resum
     assert fit(2) == 18 and clock.now > 100_000
     assert torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["callbacks"]["TrainingCost"]["seconds"] == 18
     assert fit(5, ckpt_path=tmp_path / "epoch=1.ckpt") == 45
+    assert fit(2, light=True) == 18
+
+
+def test_the_clock_replaces_nothing_in_a_trainer(tmp_path):
+    class Looking(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            self.patched = [name for name, value in vars(trainer).items() if callable(value) and hasattr(Trainer, name)]
+
+    callbacks = [ltood.TrainingCost(), looking := Looking()]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(max_epochs=1, callbacks=callbacks, accelerator="cpu", **quiet).fit(Ticking(types.SimpleNamespace(now=0)))
+    assert looking.patched == []
 
 
 def test_evaluating_along_the_way_changes_neither_the_training_nor_its_cost(tmp_path, monkeypatch, no_report):

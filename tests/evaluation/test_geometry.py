@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from ltood.evaluation.geometry import geometry
+from ltood.detectors import Training
+from ltood.evaluation import geometry as module
+
+
+def geometry(features, labels, classes, weight, ridges):
+    return module.geometry(Training({"features": features}, labels, weight), classes, ridges)
 
 
 def test_scatter_and_spectra_of_constructed_features():

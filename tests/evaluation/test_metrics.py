@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 import ltood
 from ltood.data.longtail import shot_groups
 from ltood.evaluation import bootstrap, metrics
-from ltood.evaluation.record import detector_metrics
+from ltood.evaluation.detector_metrics import detector_metrics
 from ltood.evaluation.results import les
 from ltood.evaluation.thresholds import Scores, threshold_for
 
@@ -57,6 +57,15 @@ def test_group_accuracy_is_by_class_and_leaves_out_absent_classes():
     groups = shot_groups(np.array([5, 100, 50, 90, 10, 40]))  # many: 1, 3; medium: 2, 5, 4; few: 0
     found = metrics.accuracy(np.array([1, 1, 1, 0, 2]), np.array([1, 1, 1, 3, 2]), groups)
     assert found == {"all": 80, "many": 50, "medium": 100, "few": None}
+
+
+def test_oscr_is_the_area_under_its_curve():
+    rng = np.random.default_rng(0)
+    known, ood, is_right = rng.integers(9, size=60), rng.integers(3, 12, size=40), rng.random(60) < 0.7
+    thresholds = np.arange(-1, 13)
+    curve = [((ood <= t).mean(), ((known <= t) & is_right).mean()) for t in thresholds]
+    accepted, right = zip(*curve, strict=True)
+    assert metrics.oscr(known, is_right, ood) == pytest.approx(100 * np.trapezoid(right, accepted))
 
 
 def test_les():

@@ -1,0 +1,103 @@
+"""Fitting detectors to a model's training features, scoring sets with them, and tuning them on validation data."""
+
+import itertools
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltood.detectors import Detector, ImageDetector, NotApplicable, Training, create_detector, open_sweep
+from ltood.evaluation.metrics import auroc
+from ltood.evaluation.results import Trial, Tuning
+from ltood.extraction.embedded import Embedded
+from ltood.extraction.network import Network
+
+Config = dict[str, Any]  # a detector's `name`, and the parameters that are given
+
+
+@contextmanager
+def skipping(on_skip: Callable[[str], object]) -> Iterator[None]:
+    """A detector that does not apply, or that fails, gives `on_skip` the reason and stops nothing else."""
+    try:
+        yield
+    except NotApplicable as error:
+        on_skip(str(error))
+    except Exception as error:  # a plug-in may raise anything
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        on_skip(f"it failed ({cause}, in {PurePath(frame.filename).name}, line {frame.lineno})")
+
+
+def detector_device(device: torch.device | str) -> torch.device:
+    """Where detectors work. They need float64, which other accelerators than CUDA lack."""
+    return torch.device(device if torch.device(device).type == "cuda" else "cpu")
+
+
+class Scorer:
+    """All detectors that it fits share one `Training`, and so its statistics.
+
+    `network` is needed only by the detectors that run it themselves.
+    """
+
+    def __init__(
+        self,
+        train: Embedded,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        network: Network | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.train = train
+        self.network = network
+        self.device = detector_device(device)
+        outputs = {name: values.to(self.device) for name, values in train.outputs.items()}
+        self.training = Training(outputs, train.labels, weight, bias)
+
+    def fit(self, config: Config) -> Detector:
+        detector = create_detector(**config)
+        if isinstance(detector, ImageDetector) and self.network and self.train.images:
+            batches = self.network.batches(self.train.images, f"Fitting {detector.name} to")
+            return detector.fit_images(self.network.model, batches, torch.from_numpy(self.train.labels))
+        return detector.fit_on(self.training)
+
+    def score(self, detector: Detector, embedded: Embedded) -> np.ndarray:
+        if not isinstance(detector, ImageDetector):
+            return detector.score(**embedded.outputs).numpy()
+        if not (self.network and embedded.images):
+            raise NotApplicable("it needs the network and the images, not only their features")
+        batches = self.network.batches(embedded.images, f"{detector.name} on")
+        scores = torch.cat([detector.score_images(self.network.model, batch) for batch in batches]).cpu()
+        if not scores.isfinite().all():
+            raise NotApplicable("its scores overflow on this model")
+        return scores.numpy()
+
+    def outlier_scores(self, detector: Detector, embedded: Embedded) -> np.ndarray:
+        """Of the images that do not count as ID."""
+        return self.score(detector, embedded)[embedded.labels < 0]
+
+    def mean_auroc(self, detector: Detector, known: Embedded, outliers: Iterable[Embedded]) -> float:
+        id_scores = self.score(detector, known)
+        return float(np.mean([auroc(id_scores, self.outlier_scores(detector, embedded)) for embedded in outliers]))
+
+    def tune(self, config: Config, val: Embedded, ood_val: dict[str, Embedded]) -> Tuning | None:
+        """A search over the parameters that `config` leaves open. It is handed no test data, so it can see none."""
+        sweep = open_sweep(config)
+        grid = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+        tried: list[Trial] = []
+        for params in [{}, *grid] if sweep else []:  # the defaults go first, and win ties
+            try:
+                tried.append(
+                    {"params": params, "auroc": self.mean_auroc(self.fit(config | params), val, ood_val.values())}
+                )
+            except NotApplicable:
+                continue
+        if not tried:
+            return None
+        best = max(tried, key=lambda trial: trial["auroc"])
+        on = {"id": "val", "ood": [f"ood_val.{name}" for name in ood_val]}
+        return {"on": on, "chosen": best["params"], "auroc": best["auroc"], "tried": tried}
