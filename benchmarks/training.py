@@ -23,13 +23,13 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import ltood
-from ltood.callbacks.cost import device_name
-from ltood.cli.cluster import default_precision, keep_freed_memory
+from ltood.cli.cluster import keep_freed_memory
 from ltood.data.augment import Augment
 from ltood.data.images import ImageSet, Pixels
 from ltood.data.loaders import TrainLoader
+from ltood.devices import default_precision, device_name
 from ltood.methods import PCERM
-from ltood.methods.optimizers import Optimizer
+from ltood.methods.optimizers import OptimizerConfig
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -73,7 +73,7 @@ class Stock(Dataset[Any]):
 
 
 def timed(method: PCERM, batches: Iterable[Any], loss: Callable[[Any], torch.Tensor], steps: int) -> float:
-    optimizer = method.recipe.build(method, method.classifier.backbone, [], fused=GPU)
+    optimizer = method.optimizer_config.build(method, method.classifier.backbone, [], fused=GPU)
     endless = itertools.chain.from_iterable(itertools.repeat(batches))
     for step, batch in enumerate(itertools.islice(endless, WARM_UP + steps)):
         if step == WARM_UP:
@@ -135,11 +135,12 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     pixels = np.random.default_rng(0).integers(256, size=(10847, 32, 32, 3), dtype=np.uint8)
     images = ImageSet.whole(Pixels("noise", pixels), np.arange(len(pixels)) % 100)
+    unseen = ImageSet.whole(Pixels("other noise", 255 - pixels[:100]), np.arange(100))
     rates: dict[Any, list[float]] = {stock_loop: [], bare_loop: [], ltood_loop: []}
     for _, loop in itertools.product(range(options.rounds), rates):
-        recipe = {"optimizer": Optimizer("sgd", 0.01, 5e-4), "augment": Augment(trivial=STRENGTH)}
+        recipe = {"optimizer": OptimizerConfig("sgd", 0.01, 5e-4), "augment": Augment(trivial=STRENGTH)}
         method = PCERM(backbone=options.backbone, compile=None if loop is stock_loop else options.compile, **recipe)
-        method.prepare(data := ltood.LongTailData(train=images, test=images, batch_size=options.batch_size))
+        method.prepare(data := ltood.LongTailData(train=images, test=unseen, batch_size=options.batch_size))
         rates[loop].append(options.steps * options.batch_size / loop(method, data, options.steps))
     stock, bare, ours = map(statistics.median, rates.values())
     print(f"{options.backbone}, batch {options.batch_size}, {device_name(DEVICE)}, {PRECISION}")

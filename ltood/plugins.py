@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -54,6 +55,13 @@ def _module_name(file: Path) -> str:
         if origin and Path(origin).resolve() == file:
             return name
         name += "_"
+
+
+def load(files: Iterable[str | os.PathLike[str]]) -> None:
+    """The installed plug-ins, and those of `--plugin`."""
+    load_installed()
+    for file in files:
+        import_file(file)
 
 
 @functools.cache

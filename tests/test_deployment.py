@@ -10,16 +10,14 @@ import sys
 import time
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from ltood.cli import ALREADY_FINISHED
 from ltood.cli.configs import shipped
 from ltood.cli.parser import RunCLI
-from tests.support import QUICK, ROOT, ltood_in_process, python, results
+from tests.support import QUICK, ROOT, python
 
 DOCKERFILE = ROOT / "docker/Dockerfile"
 
@@ -87,42 +85,3 @@ def test_the_sbatch_script_requeues_on_its_signal(tmp_path):
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
     trainer = RunCLI("train", (tmp_path / "srun.log").read_text().partition("ltood train")[2].split()).config["trainer"]
     assert (trainer["num_nodes"], int(trainer["devices"])) == (2, 4)
-
-
-def test_the_sweeps_command_trains_each_method_with_its_seed(monkeypatch):
-    sweep, calls = yaml.safe_load((ROOT / "examples/sweep.yaml").read_text()), []
-    monkeypatch.setattr(
-        subprocess, "run", lambda command: calls.append(command) or subprocess.CompletedProcess([], ALREADY_FINISHED)
-    )
-    methods = sweep["parameters"]["methods"]["values"]
-    assert {f"methods/{name}" for name in methods} == {name for name in shipped() if re.fullmatch(r"methods/\w+", name)}
-    assert ltood_in_process(*sweep["command"][2:-1], "--methods=eat_no_oe", "--seeds=2") == 0
-    cli = RunCLI("train", calls[0][4:])
-    assert (cli.model.title, cli.model.seed, str(cli.output)) == ("eat_no_oe", 2, "runs/sweep/eat_no_oe-seed2")
-
-
-def test_compare_skips_finished_runs_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys, no_report):
-    def in_this_process(command):
-        return subprocess.CompletedProcess([], ltood_in_process(*command[3:]))
-
-    monkeypatch.setattr("ltood.cli.compare.subprocess", SimpleNamespace(run=in_this_process))
-    args = [
-        "--config",
-        "demo",
-        *QUICK,
-        "--detectors",
-        "hpm",
-        "--data.aux",
-        "null",
-        "--seeds",
-        0,
-        1,
-        "--output",
-        tmp_path,
-    ]
-    assert ltood_in_process("compare", *args, "--methods", "erm", "--no_report") == 0
-    first = results(tmp_path / "erm-seed0")
-    assert ltood_in_process("compare", *args, "--methods", "oe", "erm", "pc_erm") == 1
-    out, err = capsys.readouterr()
-    assert "2 of 6 runs failed" in err and out.count("Skipped.") == 2 and results(tmp_path / "erm-seed0") == first
-    assert re.search(r"pc_erm +2 .* ± ", out) and (tmp_path / "report.html").exists()

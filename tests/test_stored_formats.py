@@ -1,13 +1,19 @@
 """What a released version stored must open in every later one. Never write these files again: add a folder."""
 
+import shutil
+
 import numpy as np
 import pytest
+import torch
+import yaml
 
 import ltood
 from ltood.data.standard import read_standard
 from tests.support import REFERENCE, ltood_in_process, results
 
 RUN = REFERENCE / "format1"
+UNFINISHED = REFERENCE / "format1_unfinished"
+ITS_DATA = ["--config", "demo", "--data.ood", "{digits: {path: 'digits:ood', limit: 60}}", "--wandb.mode", "disabled"]
 
 
 def test_a_format_1_run_predicts_its_own_scores():
@@ -26,3 +32,41 @@ def test_a_format_1_bank_gives_its_runs_numbers(tmp_path, no_report):
     args = ["--features", RUN / "bank.npz", "--detectors", "hpm", "--wandb.mode", "disabled", "--output", tmp_path]
     assert ltood_in_process("evaluate", *args) == 0
     assert results(tmp_path)["les"] == pytest.approx(results(RUN)["les"], abs=1e-3)
+
+
+def test_a_format_1_model_is_evaluated_again_with_no_false_alarm_and_joins_its_run(tmp_path):
+    args = ["--checkpoint", RUN / "model.ckpt", *ITS_DATA, "--detectors", "[hpm, knn]", "--output", tmp_path / "again"]
+    assert ltood_in_process("evaluate", *args) == 0
+    old, new = results(RUN), results(tmp_path / "again")
+    assert (
+        new["warnings"] == [] and new["model_id"] == old["model_id"] and new["data"]["format1_id"] == old["data"]["id"]
+    )
+    assert new["detectors"]["hpm"]["mean"]["auroc"] == pytest.approx(old["detectors"]["hpm"]["mean"]["auroc"], abs=0.05)
+
+
+def test_a_format_1_run_is_extended_and_keeps_its_figures(tmp_path, no_report):
+    shutil.copytree(RUN, run := tmp_path / "run")
+    assert ltood_in_process("extend", run, "--detectors", "knn") == 0
+    assert ltood_in_process("extend", run, "--detectors", "energy") == 0
+    old, new = results(RUN), results(run)
+    assert list(new["detectors"]) == ["fusion", "hpm", "knn", "energy"]
+    assert all(new["detectors"][name]["mean"] == record["mean"] for name, record in old["detectors"].items())
+    assert next(ltood.Predictor(run, "knn")(np.zeros((8, 8), np.uint8))).error is None
+
+
+def test_an_unfinished_format_1_run_resumes_to_the_weights_that_its_version_reached(tmp_path, capsys, no_report):
+    """It is PASCL, stopped in the second epoch and before the second stage. Other CPUs round in other ways."""
+    shutil.copytree(UNFINISHED, run := tmp_path / "run", ignore=shutil.ignore_patterns("unbroken.ckpt"))
+    command = ["--config", "demo", "--config", "methods/pascl", "--model.stage2_share", 0.3, "--data.batch_size", 48]
+    command += ["--model.backbone_args", "{widths: [4, 8]}", "--trainer.max_epochs", 3, "--every_n_epochs", 0]
+    command += ["--trainer.accelerator", "cpu", "--trainer.precision", "32-true", "--wandb.mode", "disabled"]
+    assert ltood_in_process("train", *command, "--output", run) == 0
+    assert "Resuming" in capsys.readouterr().err
+    expected = torch.load(UNFINISHED / "unbroken.ckpt", weights_only=True)["state_dict"]
+    found = torch.load(run / "model.ckpt", weights_only=True)["state_dict"]
+    torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=2e-4)
+    stopped = torch.load(UNFINISHED / "last.ckpt", weights_only=True)
+    head = "classifier.head.linear.weight"
+    assert (stopped["state_dict"][head] - expected[head]).abs().max() > 1e-3
+    assert results(run)["cost"]["train_seconds"] > stopped["callbacks"]["TrainingCost"]["seconds"]
+    assert list(results(run)["detectors"]) == yaml.safe_load((UNFINISHED / "config.yaml").read_text())["detectors"]

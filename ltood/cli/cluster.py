@@ -1,4 +1,4 @@
-"""Devices and processes: their defaults, and how a job ends without hanging."""
+"""Processes: how many there are, and how a job ends without hanging."""
 
 import ctypes
 import os
@@ -9,64 +9,62 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
+import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 
+from ltood import processes
 from ltood.cli import BAD_INPUT
 from ltood.errors import InputError, require
-from ltood.evaluation import processes
 
 _LAUNCHER = "LTOOD_LAUNCHER_PID"  # for the ranks that Lightning starts from this process
 
 
-def default_precision(accelerator: str) -> Literal["bf16-mixed", "32-true"]:
-    """bf16 only where the hardware has it: emulated, it can be ten times slower than float32."""
-    if accelerator in ("cuda", "gpu") and torch.cuda.is_available():
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bf16 = accelerator == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16-mixed" if has_bf16 else "32-true"
-
-
-def device_settings(options: Any) -> dict[str, Any]:
-    accelerator = options["accelerator"]
-    if accelerator == "auto":
-        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    if accelerator == "cpu" and str(options["devices"]).isdecimal():
-        cores = os.cpu_count() or 1
+def require_launched(count: int) -> None:
+    """A job that waits for processes which nobody has started would hang."""
+    if TorchElasticEnvironment.detect():
+        launched = int(os.environ["WORLD_SIZE"])
+    elif SLURMEnvironment.detect():
+        launched = int(os.environ["SLURM_NTASKS"])
+        # A batch script's own shell has the job's variables, but only srun gives a step's.
+        is_batch_shell = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
         require(
-            int(options["devices"]) <= cores,
-            f"trainer.devices is {options['devices']}, but there are {cores} CPU cores and no GPU in use",
+            launched == 1 or not is_batch_shell,
+            f"SLURM has reserved {launched} tasks, but this command was not started by srun, so it would wait for the "
+            "others for ever. Put `srun` before it, as in examples/train.sbatch.",
         )
-    return {
-        "accelerator": accelerator,
-        "precision": options["precision"] or default_precision(accelerator),
-        "benchmark": not options["deterministic"] if options["benchmark"] is None else options["benchmark"],
-    }
-
-
-def adapt(trainer: Trainer, unused_parameters: bool) -> None:
-    """The only private parts of Lightning that ltood changes; tests pin each."""
-    launched = (
-        "WORLD_SIZE" if TorchElasticEnvironment.detect() else "SLURM_NTASKS" if SLURMEnvironment.detect() else None
-    )
-    wanted = trainer.num_devices * trainer.num_nodes
+    else:
+        return
     require(
-        not launched or int(os.environ[launched]) == wanted,
-        f"The launcher started {os.environ.get(launched or '')} processes, "
-        f"but trainer.devices × trainer.num_nodes is {wanted}",
+        launched == count,
+        f"The launcher started {launched} processes, but trainer.devices × trainer.num_nodes is {count}",
     )
-    # Lightning's SIGTERM handler exits with status 0, or hangs in a broadcast. Dying at once is safe:
-    # the last checkpoint is whole. Its flag then needs no broadcast, which made every step wait for the GPU.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+class EndOnSignals(Callback):
+    """Lightning's SIGTERM handler exits with status 0, or hangs. Ending at once loses no checkpoint."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGUSR1):
+                if type(signal.getsignal(number)).__module__.startswith("lightning"):
+                    signal.signal(number, signal.SIG_DFL)
+
+    on_sanity_check_start = on_train_start
+
+
+def skip_sigterm_broadcast(trainer: Trainer) -> None:
+    """The one private part of Lightning that ltood replaces, and only in its own trainer.
+
+    Every step broadcasts the flag of that handler and reads it on the host, which waits for the GPU. No option or
+    hook turns this off. If Lightning renames it, ltood is only slower.
+    """
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-    if isinstance(trainer.strategy, DDPStrategy) and unused_parameters:
-        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
 def keep_freed_memory() -> None:
@@ -90,33 +88,49 @@ def _follow_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _explained(error: Exception) -> Exception:
+    """Lightning refuses some options only once it runs. That is bad input, and no fault of a program."""
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return InputError("The GPU ran out of memory. Lower data.batch_size, or use more devices.")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    is_lightnings = Path(frame.filename).is_relative_to(Path(lightning.__file__).parent) and "raise " in (
+        frame.line or ""
+    )
+    if isinstance(error, MisconfigurationException) or is_lightnings:
+        return InputError(f"trainer: {' '.join(str(error).split())}")
+    return error
+
+
 @contextmanager
-def job(trainer: Trainer) -> Iterator[None]:
+def job(strategy: Any) -> Iterator[None]:
     """A process that fails leaves at once and takes its children along: an orderly exit would wait for the others."""
-    if trainer.strategy.root_device.type == "cpu":
-        keep_freed_memory()
+    keep_freed_memory()
     if "LOCAL_RANK" in os.environ:
         _follow_parent()
     os.environ[_LAUNCHER] = str(os.getpid())
     try:
-        try:
-            yield
-        except MisconfigurationException as error:
-            raise InputError(f"trainer: {error}") from error
-        except torch.OutOfMemoryError as error:
-            raise InputError("The GPU ran out of memory. Lower data.batch_size, or use more devices.") from error
-    except Exception as error:
-        if processes.rank_and_size()[1] == 1:
+        yield
+    except Exception as caught:
+        error = _explained(caught)
+        if processes.rank_and_size()[1] > 1:
+            _leave(error, strategy)
+        if error is caught:
             raise
-        if isinstance(error, InputError):
-            print(f"error: {error}", file=sys.stderr)
-        elif "by peer" in str(error):
-            print("error: another process of this job has stopped", file=sys.stderr)
-        else:
-            traceback.print_exc()
-        sys.stdout.flush()
-        with suppress(AttributeError):
-            trainer.strategy.launcher.kill(signal.SIGKILL)  # type: ignore[union-attr]
-        os._exit(BAD_INPUT if isinstance(error, InputError) else 1)
+        raise error from caught
     finally:
         del os.environ[_LAUNCHER]
+
+
+def _leave(error: Exception, strategy: Any) -> None:
+    if isinstance(error, InputError):
+        print(f"error: {error}", file=sys.stderr)
+    elif "by peer" in str(error):
+        print("error: another process of this job has stopped", file=sys.stderr)
+    else:
+        traceback.print_exc()
+    sys.stdout.flush()
+    for child in getattr(strategy.launcher, "procs", []):
+        child.kill()
+    os._exit(BAD_INPUT if isinstance(error, InputError) else 1)

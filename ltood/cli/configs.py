@@ -1,5 +1,6 @@
 """Finding config files, the shipped ones by name."""
 
+import argparse
 from pathlib import Path
 
 import yaml
@@ -57,3 +58,18 @@ def resolve_configs(args: list[str]) -> list[str]:
             _check_syntax(file := find_config(args[i + 1]))
             args[i + 1] = str(file)
     return args
+
+
+def plugins_named(args: list[str]) -> list[Path]:
+    """The plug-in files of these arguments and of the configs that they pass. Both are the user's own choice."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--plugin", action="append", default=[])
+    parser.add_argument("--config", "-c", action="append", default=[])
+    try:
+        named = parser.parse_known_args(args)[0]
+    except argparse.ArgumentError as error:
+        raise InputError(str(error)) from error
+    values = [yaml.safe_load(Path(file).read_text(encoding="utf-8-sig")).get("plugin") for file in named.config]
+    values += [yaml.safe_load(value) if value.startswith("[") else value for value in named.plugin]
+    files = [file for value in values if value for file in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(Path(str(file)).expanduser().resolve() for file in files))

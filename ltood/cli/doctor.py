@@ -1,6 +1,5 @@
 """ltood doctor"""
 
-import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,50 +8,55 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ltood.callbacks.cost import device_name
 from ltood.cli import train
 from ltood.cli.parser import RunCLI
-from ltood.data import resident
-from ltood.data.images import ImageSet, digest
+from ltood.cli.trainer import hardware, make_trainer, process_count
+from ltood.data.checks import identified
 from ltood.data.longtail import shot_groups
-from ltood.data.module import LongTailData
+from ltood.data.roles import example_of, find_copies, option_of
+from ltood.data.splits import Splits
 from ltood.errors import InputError
+from ltood.evaluation.pipeline import require_evaluable
 from ltood.evaluation.record import versions
-from ltood.preprocessing import Preprocessing
-from ltood.progress import progress
+from ltood.methods import Frozen
 from ltood.reporting.tracking import Tracking, has_credentials, without_key
 
 MOST_BARS = 20
 
 
-def pixel_digests(images: ImageSet, preprocessing: Preprocessing) -> dict[bytes, int]:
-    """By what the network would see, so that a copy in another lossless format is found too."""
-    if resident.is_small(images, preprocessing):
-        arrays = iter(resident.pixels(images, preprocessing).numpy())
-    else:
-        arrays = (preprocessing.crop(images.open(i)) for i in range(len(images)))
-    return {digest(a.tobytes()): i for i, a in enumerate(progress(arrays, f"Hashing {images}", total=len(images)))}
+def counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
-def shared_images(sets: dict[str, ImageSet], preprocessing: Preprocessing) -> Iterator[str]:
-    found = {name: pixel_digests(images, preprocessing) for name, images in sets.items()}
-    for first, second in itertools.combinations(sets, 2):
-        if both := [key for key in found[first] if key in found[second]]:
-            example = " = ".join(sets[name].name(found[name][both[0]]) for name in (first, second))
-            yield f"{first} and {second} share {len(both)} identical image{'s' * (len(both) > 1)}, such as {example}"
+def set_names(splits: Splits) -> dict[str, str]:
+    return {key: option_of(role, key).removeprefix("data.") for role, key, _ in splits.items()}
 
 
-def histogram(data: LongTailData) -> Iterator[str]:
-    order, groups = np.argsort(-data.counts, kind="stable"), shot_groups(data.counts)
+def shared_images(splits: Splits) -> Iterator[str]:
+    """By the same identity and rule as a run's."""
+    names = set_names(splits)
+    for key, copies in find_copies(splits).items():
+        for rival, mask in copies.items():
+            yield (
+                f"{names[rival]} and {names[key]} share {counted(mask.sum(), 'identical image')}, such as "
+                f"{example_of(splits, key, rival, mask)}. A run leaves the copies out of {names[key]}, or refuses that "
+                "set if they are most of it."
+            )
+
+
+def histogram(splits: Splits) -> Iterator[str]:
+    counts = splits.counts
+    order = np.argsort(-counts, kind="stable")
     shown = order[np.unique(np.linspace(0, len(order) - 1, MOST_BARS).round().astype(int))]
+    groups = ", ".join(f"{mask.sum()} {name}-shot" for name, mask in shot_groups(counts).items())
     yield (
-        ", ".join(f"{mask.sum()} {name}-shot" for name, mask in groups.items())
-        + " classes"
-        + (f"; {len(shown)} of them, evenly spaced by size:" if len(shown) < len(order) else ":")
+        f"{groups} classes; {len(shown)} of them, evenly spaced by size:"
+        if len(shown) < len(order)
+        else f"{groups} classes:"
     )
     for label in shown:
-        bar = "#" * int(np.ceil(40 * data.counts[label] / data.counts.max()))
-        yield f"  {data.classes[label] if data.classes else str(label):<20.20} {data.counts[label]:>7} {bar}"
+        bar = "#" * int(np.ceil(40 * counts[label] / counts.max()))
+        yield f"  {splits.classes[label] if splits.classes else str(label):<20.20} {counts[label]:>7} {bar}"
 
 
 def wandb_status(tracking: Tracking) -> str:
@@ -70,8 +74,9 @@ def wandb_status(tracking: Tracking) -> str:
 
 
 def main(args: list[str]) -> int:
-    cli, problems = RunCLI("doctor", args), []
-    data = cli.datamodule
+    cli = RunCLI("doctor", args)
+    method, data = cli.model, cli.datamodule
+    problems = []
 
     def problem(what: str, cause: object) -> None:
         problems.append(what)
@@ -89,31 +94,33 @@ def main(args: list[str]) -> int:
         print(f"W&B: {wandb_status(cli.config_init['wandb'])}")
     with checking("Output"):
         if cli.config["output"]:
-            _check_writable(cli.output)
-    with tempfile.TemporaryDirectory() as scratch:
-        cli.config["output"], trainer = scratch, None
-        with checking("Devices"):
-            trainer = cli.make_trainer([])
-            name = device_name(trainer.strategy.root_device)
-            print(f"Devices: {trainer.num_devices} × {name}, {trainer.precision}; {torch.cuda.device_count()} GPUs")
-        with checking("Data"):
-            trainer = trainer or cli.make_trainer([], accelerator="cpu", devices=1, num_nodes=1, strategy="auto")
-            train.check(cli, trainer, cli.make_evaluation())
-            sets = {"train": data.train, "val": data.val, "test": data.test, "aux": cli.model.aux}
-            sets |= {f"{role}.{name}": s for role in ("ood", "ood_val") for name, s in getattr(data, role).items()}
-            present = {name: images for name, images in sets.items() if images}
-            print("Images: " + ", ".join(f"{name} {len(images):,}" for name, images in present.items()))
-            print("\n".join(histogram(data)))
-            for overlap in shared_images(present, cli.model.preprocessing):
-                problem("Overlap", overlap)
-    print(f"{len(problems)} problem{'s' * (len(problems) != 1)} found.")
+            _check_writable(cli.folder.path)
+    with checking("Devices"), tempfile.TemporaryDirectory() as scratch:
+        trainer = make_trainer(cli.trainer_options, Path(scratch), [], [], has_idle_parameters=False)
+        print(f"Devices: {hardware(trainer)}, {trainer.precision}; {torch.cuda.device_count()} GPUs")
+        method.require_float32_weights(trainer.precision)
+        train.require_even_batches(cli, process_count(trainer))
+    with checking("Data"):
+        request = method.request(data, training=True)
+        assert request.preprocessing is not None
+        splits = identified(data.listed(request), request.preprocessing, everything=True)
+        names = set_names(splits)
+        print("Images: " + ", ".join(f"{names[key]} {len(images):,}" for key, images in splits.by_key().items()))
+        if splits.preprocessing and splits.preprocessing.bits:
+            print(f"The 16-bit training images use {splits.preprocessing.bits} bits, so all are read at that scale.")
+        print("\n".join(histogram(splits)))
+        for overlap in shared_images(splits):
+            problem("Overlap", overlap)
+        require_evaluable(splits, cli.options, is_frozen=isinstance(method, Frozen))
+        with checking("Model"):
+            method.prepare_on(splits, data.batch_size, training=True)
+    print(f"{counted(len(problems), 'problem')} found.")
     return 1 if problems else 0
 
 
 def _check_writable(output: Path) -> None:
+    nearest = next(path for path in (output.absolute(), *output.absolute().parents) if path.exists())
     try:
-        tempfile.TemporaryFile(
-            dir=next(p for p in (output.absolute(), *output.absolute().parents) if p.exists())
-        ).close()
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write to {output}: {error.strerror}") from error

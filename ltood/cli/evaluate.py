@@ -1,29 +1,53 @@
 """ltood evaluate"""
 
-import math
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.cli import LightningArgumentParser
+from torch import Tensor
 
-from ltood.cli import folder, lifecycle
+from ltood.cli import lifecycle
+from ltood.cli.arguments import stated_cost
 from ltood.cli.parser import RunCLI
+from ltood.cli.trainer import hardware, make_fabric
+from ltood.data.loaders import EvalLoader
+from ltood.data.module import LongTailData
 from ltood.errors import require
-from ltood.evaluation.bank import load_bank
+from ltood.evaluation.bankfile import load_bank
+from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.order import require_class_orders, sample_size
+from ltood.evaluation.pipeline import request_of, require_evaluable, score_and_write
+from ltood.evaluation.protocol import NOTHING_HELD_OUT
+from ltood.evaluation.write import write_bank
+from ltood.extraction.network import Network
 from ltood.models.checkpoints import load_classifier
-from ltood.models.classifier import Classifier, Provenance
+from ltood.models.classifier import Classifier
+from ltood.models.provenance import Provenance
 from ltood.models.weightfiles import public_url
+from ltood.preprocessing import Preprocessing
 from ltood.progress import is_first_process, note
+from ltood.reporting.publish import publish
+
+_LOADING = ("format", "backbone", "preprocessing", "sha256", "weights", "network", "network_args", "head", "stem")
 
 
 class EvaluateCLI(RunCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         add = parser.add_argument
-        add("--checkpoint", type=str | None, help="A file, a run's folder, a URL, or a pretrained timm model's name.")
+        add("--checkpoint", type=str | None, help="A file, a folder, a URL, or a timm or Hugging Face model's name.")
         add("--format", type=str | None, help="The checkpoint's format, where its keys leave a doubt.")
         add("--backbone", type=str | None, help="The timm model, or torchvision/NAME, of a plain state dict.")
-        add("--preprocessing", type=dict[str, Any] | None, help="Such as {mean: [...], std: [...], size: 32}.")
+        add("--network", type=str | None, help="FILE.py:NAME, your own module to load the weights into.")
+        add("--network_args", type=dict[str, Any] | None, help="The arguments of that module.")
+        add("--weights", type=str | None, help="Which of a file's state dicts to use, such as ema.")
+        add("--head", type=dict[str, Any] | str | None, help="The last layer: its file, its name, or its kind.")
+        add("--stem", type=str | None, help="A ResNet's stem: default, unpooled, cifar or cifar_pooled.")
+        add("--preprocessing", type=dict[str, Any] | str | None, help="auto, or such as {mean: [...], std: [...]}.")
+        add("--classes", type=list[str | int] | None, help="The names of the checkpoint's outputs, in order.")
         add("--sha256", type=str | None, help="The checkpoint's checksum.")
         add("--features", type=str | None, help="A bank.npz, in place of a checkpoint and images.")
         add("--method", type=str | None, help="What tables call the model. Checkpoints of one name count as seeds.")
@@ -32,66 +56,76 @@ class EvaluateCLI(RunCLI):
         add("--train_device_name", type=str, default="unnamed device", help="Which device that was.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """With no data named, one of ltood's own checkpoints is evaluated as its run was."""
+        """With no data named, one of ltood's own checkpoints is evaluated as its run was. That imports nothing."""
         super().parse_arguments(parser, args)
         checkpoint = Path(self.config["checkpoint"] or "")
-        run = checkpoint if checkpoint.is_dir() else checkpoint.parent
-        if self.config["checkpoint"] and self.config["data.train"] is None and (run / folder.CONFIG).exists():
-            saved = folder.read_config(run)
+        run = RunFolder(checkpoint if checkpoint.is_dir() else checkpoint.parent)
+        if self.config["checkpoint"] and self.config["data.train"] is None and (saved := run.read_config()):
             parser.set_defaults({f"data.{key}": value for key, value in saved.get("data", {}).items()})
             parser.set_defaults({key: saved[key] for key in ("detectors", "tune", "keep") if key in saved})
             super().parse_arguments(parser, args)
-            note(f"Using the data and detectors of {run / folder.CONFIG}.")
+            note(f"Using the data and detectors of {run.config_file}.")
 
 
-def _annotate(record: Provenance, config: dict[str, Any]) -> None:
-    if config["method"]:
-        record.method, record.recipe = config["method"], f"{record.recipe} as {config['method']}"
-    if (seconds := config["train_seconds"]) is not None:
-        require(
-            0 < seconds < math.inf and config["train_devices"] > 0,
-            "--train_seconds and --train_devices must be positive",
-        )
-        record.cost = {
-            "train_seconds": seconds,
-            "devices": config["train_devices"],
-            "device_name": config["train_device_name"],
-        }
+def _annotated(provenance: Provenance, config: dict[str, Any]) -> Provenance:
+    """With what the user knows of the model."""
+    if name := config["method"]:
+        provenance = replace(provenance, method=name, recipe=f"{provenance.recipe} as {name}")
+    if config["train_seconds"] is not None:
+        cost = stated_cost(config["train_seconds"], config["train_devices"], config["train_device_name"])
+        provenance = replace(provenance, cost=cost)
+    return provenance
 
 
-def _announce(model: Classifier) -> None:
-    assert model.architecture is not None
-    a, record = model.architecture, model.provenance
-    note(
-        f"Loaded {record.method}: {a.backbone}{' with a CIFAR stem' * (a.stem == 'cifar')}, "
-        f"{model.head.width} features, {a.num_classes} classes, {a.head.replace('_', ' ')} head; {model.preprocessing}."
-    )
+def _sampler(data: LongTailData) -> Callable[[Preprocessing], Tensor]:
+    def sample(preprocessing: Preprocessing) -> Tensor:
+        images = replace(data.training_source().spread(sample_size(preprocessing.size)), bits=preprocessing.bits)
+        return torch.cat([batch.images for batch in EvalLoader(images, preprocessing, torch.device("cpu"))])
+
+    return sample
+
+
+def _load(config: dict[str, Any], source: str, data: LongTailData) -> Classifier:
+    model = load_classifier(source, **{key: config[key] for key in _LOADING}, images=_sampler(data))
+    provenance = _annotated(model.provenance, config)
+    if names := config["classes"]:
+        require(len(names) == model.num_classes, f"--classes has {len(names)} names, for {model.num_classes} outputs")
+        provenance = replace(provenance, classes=[str(name) for name in names])
+    model.provenance = provenance
+    note(f"Loaded {provenance.method}: {model.summary()}")
+    if provenance.evidence:
+        note(provenance.evidence["summary"])
+    return model
 
 
 def main(args: list[str]) -> None:
     cli = EvaluateCLI("evaluate", args)
-    config, evaluation, data = cli.resolved(), cli.make_evaluation(), cli.datamodule
+    config, folder, options, data = cli.resolved(), cli.folder, cli.options, cli.datamodule
     source = config["checkpoint"]
     require(bool(source) != bool(config["features"]), "Give either --checkpoint or --features")
     del config["model"]  # a training recipe is accepted for its data; the model is the checkpoint's
     if source and source.startswith(("http://", "https://")):
         config["checkpoint"] = public_url(source)
-    cli.config_init["trainer.callbacks"] = None  # they are the training's
-    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "precision": "32-true"}
-    trainer = cli.make_trainer([], **quiet)
-    with lifecycle.holding(cli, trainer, config):
+    fabric, loggers = make_fabric(cli.trainer_options), cli.make_loggers()
+    device = fabric.strategy.root_device
+    with lifecycle.holding(folder, config, fabric.strategy, loggers):
         if source:
-            options = {key: config[key] for key in ("format", "backbone", "preprocessing", "sha256")}
-            model = load_classifier(source, **options)
-            _announce(model)
-            _annotate(model.provenance, config)
-            evaluation.check(model, data, is_first_process())
-            lifecycle.begin(cli, config, model.provenance.method, data.title)
-            data.trainer = trainer
-            lifecycle.evaluate_model(trainer, evaluation, model)
+            model = _load(config, source, data)
+            splits = data.splits_for(request_of(model))
+            require_evaluable(splits, options, is_frozen=model.provenance.probe is not None)
+            model.preprocessing = splits.preprocessing or model.preprocessing
+            require_class_orders(Network(model.to(device)), splits)
+            lifecycle.announce(splits)
+            lifecycle.begin(folder, config, loggers, model.provenance.method, splits.name)
+            note(f"Evaluating on {hardware(fabric)}.")
+            lifecycle.evaluate_trained(cli, fabric, model, splits, loggers)
         elif is_first_process():
             bank = load_bank(Path(config["features"]).expanduser())
-            bank.data["name"] = config["data"]["name"] or bank.data["name"]
-            _annotate(bank.provenance, config)
-            lifecycle.begin(cli, config, bank.provenance.method, bank.data["name"])
-            evaluation.evaluate_bank(bank, trainer)
+            require(bank.val or bank.test or bank.provenance.probe, f"{config['features']}: {NOTHING_HELD_OUT}")
+            bank = replace(
+                bank, name=config["data"]["name"] or bank.name, provenance=_annotated(bank.provenance, config)
+            )
+            lifecycle.begin(folder, config, loggers, bank.provenance.method, bank.name)
+            write_bank(folder, bank, options.save_features)
+            score_and_write(bank, options, folder, device)
+            publish(folder, loggers, 0)

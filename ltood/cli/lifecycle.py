@@ -4,49 +4,63 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.fabric import Fabric
+from lightning.pytorch.loggers import Logger
 
-from ltood.callbacks import OODEvaluation
-from ltood.cli import cluster, folder
+from ltood import processes
+from ltood.cli import cluster
+from ltood.cli.claim import claimed
 from ltood.cli.parser import RunCLI
+from ltood.cli.trainer import devices_a_node
+from ltood.data.splits import Splits
+from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.pipeline import evaluate_model
 from ltood.models.classifier import Classifier
-from ltood.progress import is_first_process
+from ltood.progress import is_first_process, note
+from ltood.reporting.publish import publish
+from ltood.reporting.tracking import SafeWandbLogger
 
 
 @contextmanager
-def holding(cli: RunCLI, trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
+def holding(folder: RunFolder, config: dict[str, Any], strategy: Any, loggers: list[Logger]) -> Iterator[None]:
     """The first process holds the run's folder and ends its W&B run."""
-    with cluster.job(trainer), folder.claimed(cli.output, config) if is_first_process() else nullcontext():
+    with cluster.job(strategy), claimed(folder, config) if is_first_process() else nullcontext():
         status = 1
         try:
             yield
             status = 0
         finally:
-            if cli.wandb:
-                cli.wandb.finish(status)
+            for logger in loggers:
+                if isinstance(logger, SafeWandbLogger):
+                    logger.finish(status)
 
 
-def begin(cli: RunCLI, config: dict[str, Any], method: str, dataset: str) -> None:
+def begin(folder: RunFolder, config: dict[str, Any], loggers: list[Logger], method: str, dataset: str) -> None:
     """Once the inputs have passed their checks, so that a mended command is not taken for a changed one."""
     if is_first_process():
-        folder.write_config(cli.output, config)
-        if cli.wandb:
-            cli.wandb.start(config | {"method": method, "dataset": dataset})
+        folder.write_config(config)
+        for logger in loggers:
+            if isinstance(logger, SafeWandbLogger):
+                logger.start(config | {"method": method, "dataset": dataset})
 
 
-class _Frozen(LightningModule):
-    """Lets Lightning start the processes and place the model, for a run with nothing left to train."""
-
-    def __init__(self, classifier: Classifier, evaluation: OODEvaluation) -> None:
-        super().__init__()
-        self.classifier, self.evaluation = classifier, evaluation
-
-    def test_step(self, batch: Any) -> None:
-        pass
-
-    def on_test_end(self) -> None:
-        self.evaluation.evaluate(self.trainer, self.classifier)
+def announce(splits: Splits) -> None:
+    """What ltood has done to the sets."""
+    for key, copies in splits.left_out.items():
+        for rival, count in copies.items():
+            note(f"Left out of {key}: {count:,} of its images are copies of images in {rival}.")
+    if splits.held_out and splits.val:
+        note(f"There is no val or test set, so {len(splits.val):,} of the training images are held out.")
+    if splits.preprocessing and (bits := splits.preprocessing.bits) not in (None, 16):
+        note(f"The 16-bit images are read at {bits} bits.")
 
 
-def evaluate_model(trainer: Trainer, evaluation: OODEvaluation, classifier: Classifier) -> None:
-    trainer.test(_Frozen(classifier, evaluation), dataloaders=range(1), verbose=False)
+def evaluate_trained(cli: RunCLI, fabric: Fabric, model: Classifier, splits: Splits, loggers: list[Logger]) -> None:
+    """Start the processes, and evaluate a model that needs no more training."""
+    fabric.launch()
+    folder = cli.folder
+    workers = cli.datamodule.workers_for(devices_a_node(fabric))
+    evaluate_model(model.to(fabric.device), splits, cli.options, folder, workers, is_order_checked=True)
+    if fabric.is_global_zero:
+        publish(folder, loggers, 0)
+    processes.from_first(None)

@@ -1,40 +1,42 @@
 """The LightningCLI that train, evaluate and doctor share, so that one config serves them all."""
 
 import logging
-import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
 
-from ltood.callbacks import OODEvaluation
-from ltood.callbacks.checkpoint import AtomicCheckpointIO
-from ltood.cli import cluster
-from ltood.cli.configs import resolve_configs
+from ltood import plugins
+from ltood.cli import format1
+from ltood.cli.configs import plugins_named, resolve_configs
+from ltood.cli.explain import explained, one_line
+from ltood.cli.trainer import as_list
 from ltood.data.module import LongTailData
-from ltood.detectors import DEFAULT
-from ltood.errors import InputError, require, unknown
+from ltood.detectors import DEFAULT, parse_detectors
+from ltood.errors import InputError, require
+from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.score import Options
 from ltood.methods import Method
 from ltood.reporting.tracking import SafeWandbLogger, Tracking
 from ltood.settings import flatten
 
 
 class RunCLI(LightningCLI):
-    """Parses, and builds the method and the data. `make_trainer` waits until the command knows its callbacks."""
+    """Parses, and builds the method and the data. The commands make the Trainer, if they need one."""
 
     model: Method
     datamodule: LongTailData
 
     def __init__(self, command: str, args: list[str]) -> None:
-        logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-        warnings.filterwarnings("ignore", r".*(LeafSpec|exists and is not empty|find_unused_parameters)")
-        self.command = command
+        _quieten_lightning()
+        args = resolve_configs(["--help" if arg == "--help_all" else arg for arg in args])
+        self.plugin_files = plugins_named(args)
+        plugins.load(self.plugin_files)
         super().__init__(
             Method,
             LongTailData,
@@ -43,7 +45,7 @@ class RunCLI(LightningCLI):
             seed_everything_default=0,
             trainer_defaults={"devices": 1, "max_epochs": 200, "enable_model_summary": False, "benchmark": None},
             parser_kwargs={"prog": f"ltood {command}", "allow_abbrev": False, "exit_on_error": False},
-            args=resolve_configs(["--help" if arg == "--help_all" else arg for arg in args]),
+            args=args,
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -53,10 +55,11 @@ class RunCLI(LightningCLI):
         parser.set_defaults({"model": {"class_path": "ltood.methods.PCERM"}})
         add = parser.add_argument
         add("--output", type=str | None, help="The run's folder.")
+        add("--plugin", type=list[str] | str | None, help="A Python file with detectors, methods or backbones.")
         add("--detectors", type=list[str | dict[str, Any]] | str, default=list(DEFAULT), help="Names, entries or all.")
         add("--tune", type=bool, default=False, help="Choose the detectors' open parameters on val and ood_val.")
         add("--keep", type=float, default=95.0, help="The percentage of ID images that the threshold accepts.")
-        add("--save_features", type=bool, default=False, help="Also write bank.npz.")
+        add("--save_features", type=bool | None, help="Whether to keep bank.npz; by default, if it is at most 1 GB.")
         add("--every_n_epochs", type=int | None, help="While training, evaluate on val and ood_val this often.")
         add("--checkpoint_seconds", type=float, default=120.0, help="Time between checkpoints while training.")
         add("--wandb", type=Tracking, default=Tracking())
@@ -65,28 +68,21 @@ class RunCLI(LightningCLI):
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
-            raise self._explained(str(error)) from error
-
-    def _explained(self, message: str) -> InputError:
-        match = re.search(r"""(?:arguments: --|[Oo]ption '|[Kk]ey '|accept option ')([\w.]+)""", message)
-        if match and re.search("nrecognized|not accept|not expected|not accepted", message):
-            keys = list(flatten(self.resolved(self.parser.parse_args([]))))
-            keys = [key.replace("init_args.", "") for key in keys]
-            key = match[1].replace("init_args.", "")
-            # A nested parser reports only the last part of the key.
-            pool = (
-                keys if "arguments: --" in message else [k.split(".", k.count(".") - key.count("."))[-1] for k in keys]
-            )
-            sections = [k.split(".")[0] for k in keys]
-            return InputError(f"{unknown('key', key, pool + sections, show_all=False)} ({_one_line(message)})")
-        return InputError(_one_line(message))
+            raise explained(str(error), flatten(self.resolved(parser.parse_args([])))) from error
+        self.config["plugin"] = [str(file) for file in self.plugin_files] or None  # every one that was named
+        stored = self.folder.read_config() if self.config["output"] else None
+        if stored and format1.is_format1(stored):
+            format1.keep_old_defaults(self.config, stored)
 
     def instantiate_classes(self) -> None:
         try:
             self.config_init = self.parser.instantiate(self.config)
-        except (ValueError, TypeError) as error:
-            raise InputError(_one_line(str(error))) from error
-        self.datamodule, self.model = self.config_init["data"], self.config_init["model"]
+        except InputError:
+            raise
+        except Exception as error:  # a callback's or logger's constructor may raise anything
+            raise InputError(one_line(str(error))) from error
+        self.datamodule = self.config_init["data"]
+        self.model = self.config_init["model"]
 
     def resolved(self, config: Any = None) -> dict[str, Any]:
         """The whole config as plain values, fit to be run again from any folder."""
@@ -95,41 +91,33 @@ class RunCLI(LightningCLI):
         return values
 
     @property
-    def output(self) -> Path:
+    def folder(self) -> RunFolder:
         require(self.config["output"], "Give --output DIR, the folder for this run")
-        return Path(self.config["output"]).expanduser()
+        return RunFolder(Path(self.config["output"]).expanduser())
 
-    def make_evaluation(self) -> OODEvaluation:
-        options = {key: self.config[key] for key in ("detectors", "tune", "keep", "save_features")}
-        every = None if self.command == "evaluate" else self.config["every_n_epochs"]
-        return OODEvaluation(self.output, self.datamodule, every_n_epochs=every, **options)
+    @property
+    def trainer_options(self) -> dict[str, Any]:
+        return dict(vars(self.config_init["trainer"]))
 
-    def make_trainer(self, callbacks: list[Any], **overrides: Any) -> Trainer:
-        options, tracking = self.config_init["trainer"], self.config_init["wandb"]
-        own = options["logger"]
-        loggers = [] if own in (None, True, False) else own if isinstance(own, list) else [own]
-        self.wandb = None
-        if own is not False and tracking.chosen_mode() != "disabled":
-            self.wandb = SafeWandbLogger(tracking, self.output)
-            loggers = [*loggers, self.wandb]
-        plugins = options["plugins"] or []
-        settings = {
-            **cluster.device_settings(vars(options) | overrides),
-            "logger": loggers or False,
-            "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), AtomicCheckpointIO()],
-            "default_root_dir": self.output,
-            "use_distributed_sampler": False,
-            "enable_autolog_hparams": False,
-            "log_every_n_steps": 1,  # nothing is logged by the step; this only silences a warning
-        }
-        try:
-            trainer = self._instantiate_trainer({**vars(options), **settings, **overrides}, callbacks)
-        except (MisconfigurationException, ValueError, RuntimeError) as error:
-            raise InputError(f"trainer: {_one_line(str(error))}") from error
-        cluster.adapt(trainer, unused_parameters=len(self.model.stages()) > 1)
-        return trainer
+    @property
+    def options(self) -> Options:
+        config = self.config
+        return Options(parse_detectors(config["detectors"]), config["tune"], config["keep"], config["save_features"])
+
+    def make_loggers(self) -> list[Logger]:
+        """The config's own, and W&B unless it is turned off."""
+        options, tracking = self.trainer_options, self.config_init["wandb"]
+        loggers = as_list(options["logger"])
+        if options["logger"] is False or options["barebones"] or tracking.chosen_mode() == "disabled":
+            return loggers
+        return [*loggers, SafeWandbLogger(tracking, self.folder.path)]
 
 
-def _one_line(message: str) -> str:
-    line = " ".join(message.split())
-    return line if len(line) < 500 else f"{line[:300]} ... {line[-180:]}"
+def _quieten_lightning() -> None:
+    """Its hints do not apply to ltood's loaders. Its launcher keeps its voice: it explains a dead process."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", r".*(LeafSpec|exists and is not empty|find_unused_parameters|sync_dist=True)")
+    warnings.filterwarnings("ignore", r".*(smaller than the logging interval|across ranks is zero|have no logger)")
+    warnings.filterwarnings("ignore", r".*GPU available but not used", PossibleUserWarning)

@@ -1,53 +1,60 @@
 """ltood predict"""
 
-import argparse
 import csv
 import sys
 from collections import Counter
 from pathlib import Path
 
 from ltood import files
-from ltood.cli.usage import COMMANDS
+from ltood.cli.arguments import add_model_arguments, add_threshold_arguments, command_parser
 from ltood.errors import require
 from ltood.progress import progress
+
+COLUMNS = ("file", "class", "score", "decision", "error", "confidence", "p_value")
 
 
 def main(args: list[str]) -> int:
     epilog = "Exit status 1 means that some files could not be read; the other rows are written all the same."
-    parser = argparse.ArgumentParser(
-        "ltood predict", description=COMMANDS["predict"], epilog=epilog, allow_abbrev=False
-    )
-    parser.add_argument("run", type=Path, help="a finished run's folder")
+    parser = command_parser("predict", epilog)
+    add_threshold_arguments(parser)
     parser.add_argument("images", nargs="+", help="image files, or folders of them")
     parser.add_argument("--output", type=Path, required=True, help="the CSV file to write")
-    parser.add_argument("--detector", help="one that the run evaluated (fusion, or else hpm)")
-    parser.add_argument(
-        "--keep", type=float, help="percentage of ID images to accept (the run's: 95 unless it was set)"
-    )
-    parser.add_argument("--device", help="such as cpu or cuda:1 (the first GPU, if there is one)")
+    parser.add_argument("--page", type=Path, help="also write an HTML page of the rejected images")
+    add_model_arguments(parser)
     options = parser.parse_intermixed_args(args)
-    output = options.output
-    require(
-        output.suffix.lower() == ".csv" or not output.exists(),
-        f"{output} exists and is no CSV file, so it is not replaced",
-    )
+    output, page = options.output, options.page
+    require(output.suffix.lower() == ".csv" or not output.exists(), f"{output} exists and is no CSV file, so it stays")
+    require(not page or page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
 
-    from ltood.evaluation.predictor import Predictor
-    from ltood.reporting.tables import threshold_table
-    from ltood.reporting.terminal import print_table
+    from ltood import plugins
+    from ltood.reporting.terminal import print_threshold
     from ltood.reporting.text import for_csv
+    from ltood.serving.predictor import Predictor
 
-    predictor = Predictor(options.run, options.detector, options.keep, options.device)
-    print_table(threshold_table({predictor.label: predictor.operating_point}, predictor.results["calibration"]))
+    plugins.load(options.plugin)
+    predictor = Predictor(options.run, options.detector, options.keep, options.device, options.network)
+    print_threshold(predictor.folder, predictor.label, predictor.operating_point)
+    review = None
+    if page:
+        from ltood.serving.review import Review
+
+        review = Review(predictor)
     tally = Counter[str]()
     with files.atomic(output, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(["file", "class", "score", "decision", "error"])
-        for p in (bar := progress(predictor(options.images), "Predicting", unit="image")):
+        writer.writerow(COLUMNS)
+        for seen in (bar := progress(predictor.look_at(options.images), "Predicting", unit="image")):
+            p = seen.prediction
             decision = "unreadable" if p.error else "accept" if p.accepted else "reject"
-            writer.writerow([for_csv(p.file), for_csv(p.label or ""), p.score, decision, for_csv(p.error or "")])
+            name, label, error = (for_csv(text or "") for text in (p.file, p.label, p.error))
+            writer.writerow([name, label, p.score, decision, error, p.confidence, p.p_value])
             tally[decision] += 1
             if p.error:
                 bar.write(f"unreadable: {p.file}: {p.error}", file=sys.stderr)
+            if review:
+                review.add(seen)
     print(f"\n{output}: {tally['accept']} accepted, {tally['reject']} rejected, {tally['unreadable']} unreadable.")
+    if review:
+        review.write(page)
+        print(f"Rejected images: {page}")
     return 1 if tally["unreadable"] else 0

@@ -1,56 +1,83 @@
 """ltood train"""
 
-from lightning.pytorch import Trainer
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
 
 from ltood.callbacks import OODEvaluation, TrainingCost
 from ltood.callbacks.checkpoint import TimedCheckpoint
-from ltood.callbacks.progress import TrainingProgress
-from ltood.cli import folder, lifecycle
+from ltood.cli import format1, lifecycle
 from ltood.cli.parser import RunCLI
+from ltood.cli.trainer import hardware, make_fabric, make_trainer, process_count
+from ltood.data.identity import training_fingerprint
 from ltood.errors import require
-from ltood.evaluation import storage
+from ltood.evaluation.order import require_class_orders
+from ltood.evaluation.pipeline import request_of
+from ltood.extraction.network import Network
+from ltood.methods import Method
 from ltood.models.checkpoints import load_classifier
 from ltood.progress import is_first_process, note
+from ltood.settings import recipe_of, training_settings
 
 
-def check(cli: RunCLI, trainer: Trainer, evaluation: OODEvaluation) -> None:
-    """Build the model and read every source that the run will need."""
-    method, data, devices = cli.model, cli.datamodule, trainer.num_devices * trainer.num_nodes
+def evaluation_of(cli: RunCLI) -> OODEvaluation:
+    options = {key: cli.config[key] for key in ("detectors", "every_n_epochs", "tune", "keep", "save_features")}
+    return OODEvaluation(cli.folder.path, cli.datamodule, **options)
+
+
+def require_even_batches(cli: RunCLI, devices: int) -> None:
+    size = cli.datamodule.batch_size
     require(
-        data.batch_size % devices == 0 and data.batch_size >= 2 * devices,
-        f"data.batch_size is {data.batch_size} over all devices, which {devices} cannot share equally, 2 or more each",
+        not cli.model.needs(0, 0).views or (size % devices == 0 and size >= 2 * devices),
+        f"data.batch_size is {size} over all devices, which {devices} cannot share equally, 2 or more each",
     )
-    require(trainer.max_epochs != 0 and trainer.max_steps != 0, "trainer.max_epochs and max_steps cannot be 0")
-    method.prepare(data)
-    evaluation.check(method.classifier, data, is_first_process())
-    if is_first_process():
-        method.classifier.provenance.train_fingerprint = data.train.fingerprint()
-        if method.aux:
-            data.check(method.aux, method.preprocessing, for_training=True)
+
+
+def _record_settings(method: Method, config: dict[str, Any], trainer: Trainer) -> None:
+    settings = training_settings(config, process_count(trainer), trainer.precision)
+    settings["model.backbone"] = method.backbone
+    if method.splits.aux:
+        settings["data.aux"] = training_fingerprint(method.splits.aux)[:8]
+    method.classifier.provenance = replace(method.classifier.provenance, settings=settings, recipe=recipe_of(settings))
 
 
 def main(args: list[str]) -> None:
     cli = RunCLI("train", args)
-    config, output, data = cli.resolved(), cli.output, cli.datamodule
-    evaluation, last, final = cli.make_evaluation(), output / folder.LAST, output / storage.MODEL
-    callbacks = [TrainingProgress()] * (config["trainer"]["enable_progress_bar"] is not False)
-    saver = [TimedCheckpoint(last, config["checkpoint_seconds"])] * (
-        config["trainer"]["enable_checkpointing"] is not False
-    )
-    trainer = cli.make_trainer([TrainingCost(), *callbacks, evaluation, *saver])
-    with lifecycle.holding(cli, trainer, config):
-        check(cli, trainer, evaluation)
-        record = cli.model.classifier.provenance
-        lifecycle.begin(cli, config, record.method, data.title)
-        if is_first_process():
-            record.recipe = folder.recipe_id(config, cli.model.aux)
-            folder.write_splits(output, data)
-        if final.exists():
-            note(f"{final} is trained already; evaluating it.")
-            lifecycle.evaluate_model(trainer, evaluation, load_classifier(final))
+    config, folder, method, data = cli.resolved(), cli.folder, cli.model, cli.datamodule
+    evaluation, loggers, options = evaluation_of(cli), cli.make_loggers(), cli.trainer_options
+    callbacks: list[Callback] = [TrainingCost(), evaluation]
+    if options["enable_checkpointing"] is not False and not options["barebones"]:
+        callbacks.append(TimedCheckpoint(folder.last_checkpoint, config["checkpoint_seconds"]))
+    trainer = make_trainer(options, folder.path, callbacks, loggers, has_idle_parameters=len(method.stages()) > 1)
+    # The first process decides this before it starts the others, and writes the model only once they have all met.
+    fabric = make_fabric(options) if folder.model_file.exists() else None
+    with lifecycle.holding(folder, config, (fabric or trainer).strategy, loggers):
+        if fabric:
+            note(f"{folder.model_file} is trained already; evaluating it.")
+            model = load_classifier(folder.model_file)
+            splits = data.splits_for(request_of(model))
+            evaluation.check(splits, model)
+            require_class_orders(Network(model.to(fabric.strategy.root_device)), splits)
+            lifecycle.begin(folder, config, loggers, model.provenance.method, splits.name)
+            lifecycle.evaluate_trained(cli, fabric, model, splits, loggers)
         else:
-            counts = f"{len(data.train):,} images in {data.num_classes} classes"
-            note(f"{'Resuming' if last.exists() else 'Training'} {record.method} on {data.title}: {counts}.")
-            trainer.fit(cli.model, datamodule=data, ckpt_path=last if last.exists() else None, weights_only=True)
+            resumes = folder.last_checkpoint.exists()
+            require_even_batches(cli, process_count(trainer))
+            method.require_float32_weights(trainer.precision)
+            method.prepare(data, bits=format1.bits_of(folder.last_checkpoint) if resumes else None)
+            splits = method.splits
+            evaluation.check(splits, method.classifier)
+            _record_settings(method, config, trainer)
+            lifecycle.announce(splits)
+            lifecycle.begin(folder, config, loggers, method.title, splits.name)
+            note(
+                f"{'Resuming' if resumes else 'Training'} {method.title} on {splits.name}: {len(splits.train):,} "
+                f"images in {splits.num_classes} classes, on {hardware(trainer)}, in {trainer.precision}."
+            )
+            trainer.fit(
+                method, datamodule=data, ckpt_path=folder.last_checkpoint if resumes else None, weights_only=True
+            )
+            require(folder.is_finished or not is_first_process(), "The training ended before its first step")
         if is_first_process():
-            last.unlink(missing_ok=True)
+            folder.last_checkpoint.unlink(missing_ok=True)

@@ -3,26 +3,29 @@
 COMMANDS = {
     "train": "Train a model, then evaluate the detectors on it",
     "evaluate": "Evaluate a checkpoint or a feature bank",
+    "extend": "Add detectors, OOD sets or a cost to finished runs",
     "compare": "Train several methods over seeds, and report on them together",
     "predict": "Classify new images, and accept or reject each",
+    "export": "Write a run's model, detector and threshold as one ONNX or torch.export file",
     "report": "Compare finished runs in one HTML file",
     "dashboard": "Create or update a W&B workspace",
     "doctor": "Check devices, data and W&B without training",
 }
 
 _CONFIG = """\
-  --config FILE            YAML file, or a shipped one by name (demo, cifar100_lt, methods/pascl).
+  --config FILE            YAML file, or a shipped one by name (demo, frozen, cifar100_lt, methods/pascl).
                            Later files and flags override earlier ones.
-  --data.train SOURCE      A folder, image list, Parquet file or standard set; also --data.test, --data.val
+  --data.train SOURCE      A folder, CSV file, image list, Parquet file or standard set; also --data.test, --data.val
   --data.ood SETS          Such as '{svhn: svhn, mine: photos/}'
-  --trainer.devices N      Devices a node; all of Lightning's trainer options work
+  --trainer.devices N      Devices a node; Lightning's other trainer options work too
+  --plugin FILE            A Python file with your own detectors, methods or backbones
 """
 _EVALUATION = """\
   --output DIR             The run's folder
   --detectors LIST         all, or such as '[energy, {name: hpm, ridge: 1.0e-4}]'
   --tune true              Choose the detectors' parameters on val and ood_val
   --keep PERCENT           Share of ID images that the threshold accepts (95)
-  --save_features true     Also write bank.npz
+  --save_features BOOL     Whether to keep bank.npz; by default it is kept up to 1 GB
   --wandb.mode MODE        auto, online, offline or disabled
 """
 _MORE = """\
@@ -45,7 +48,11 @@ HELP = {
 
 {COMMANDS["evaluate"]}.
 
-  --checkpoint FILE        A file, a run's folder, a URL, or the name of a pretrained timm model
+  --checkpoint FILE        A file, a folder, a URL, or the name of a timm or Hugging Face model
+  --preprocessing VALUE    auto, or such as '{{mean: [0.5, 0.5, 0.5], std: [0.5, 0.5, 0.5]}}'
+  --weights NAME           Which of a file's state dicts to use, such as ema
+  --network FILE.py:NAME   Your own module to load the weights into; with --network_args
+  --classes LIST           The names of the checkpoint's outputs, if it has none and their order differs
   --format NAME            Where the keys leave a doubt: pascl, pascl_aux, eat, cocl, adaptod, patt,
                            openood, oe, timm, torchvision
   --backbone NAME          The model that a plain state dict belongs to

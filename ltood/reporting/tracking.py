@@ -184,6 +184,7 @@ def log_run(logger: Logger, comparison: Comparison, step: int) -> None:
 
 def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, Any]) -> None:
     import wandb
+
     from ltood.reporting.cost_figure import cost_charts
     from ltood.reporting.figures import run_charts
     from ltood.reporting.style import render

@@ -39,8 +39,11 @@ for seed, (backbone, batch_norm_trains) in enumerate([("test_vit", False), ("nar
     seed_everything(seed, verbose=False)
     rng = np.random.default_rng(seed)
     labels = np.repeat(np.arange(4), rng.integers(4, 30, size=4))
-    images = ImageSet.whole(Pixels("noise", rng.integers(256, size=(len(labels), 32, 32, 3), dtype=np.uint8)), labels)
-    data = ltood.LongTailData(train=images, test=images, batch_size=2 * int(rng.integers(2, 8)))
+    train, test = (
+        ImageSet.whole(Pixels("noise", pixels), labels)
+        for pixels in rng.integers(256, size=(2, len(labels), 32, 32, 3), dtype=np.uint8)
+    )
+    data = ltood.LongTailData(train=train, test=test, batch_size=2 * int(rng.integers(2, 8)))
     method = PCERM(tau := rng.random(), backbone=backbone, augment=Augment("none", flip=False, trivial=0))
     method.prepare(data)
     method.classifier.train(batch_norm_trains)
@@ -52,6 +55,6 @@ for seed, (backbone, batch_norm_trains) in enumerate([("test_vit", False), ("nar
         "enable_model_summary": False,
     }
     trainer = Trainer(accelerator="cpu", devices=2, max_steps=1, callbacks=[compare], **quiet)
-    assert hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")  # what `adapt` replaces
-    cluster.adapt(trainer, unused_parameters=False)
+    assert hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")  # what the next line replaces
+    cluster.skip_sigterm_broadcast(trainer)
     trainer.fit(method, datamodule=data)

@@ -36,7 +36,19 @@ def folders(tmp_path, monkeypatch):
         (["--data.train", "nowhere/"], "data.train: nowhere does not exist"),
         (["--data.train", "cifra10"], "Did you mean 'cifar10'"),
         (["--data.ood", "{a: empty}"], "data.ood.a: empty holds no images"),
-        (["--data.ood", "{}"], "names no OOD set"),
+        (["--data.val", "test"], "data.val: 34 of its 34 images are copies of images in data.test"),
+        (["--data.ood", "{a: ood}", "--data.ood_val", "{b: ood}"], "data.ood_val.b: 34 of its 34 images are copies"),
+        (["--model", "OE", "--data.ood", "{a: ood}", "--data.aux", "ood"], "data.aux: 34 of its 34 images are copies"),
+        (["--model", "PCRM"], "Did you mean 'PCERM'"),
+        (["--model", "ltood.methods.PASCAL"], "Did you mean 'PASCL'"),
+        (["--trainer.callbacks+=EarlyStoping"], "Did you mean 'EarlyStopping'"),
+        (["--trainer.max_epochs", "many"], "trainer.max_epochs: many is not valid"),
+        (["--trainer.precision", "bf16-true"], "Use bf16-mixed"),
+        (["--trainer.precision", "16-mixed"], "needs a GPU"),
+        (["--trainer.strategy", "ddp_spawn", "--trainer.devices", 2], "ddp_spawn is not supported"),
+        (["--trainer.overfit_batches", 2], "overfit_batches is not supported"),
+        (["--trainer.sync_batchnorm", "true", "--trainer.devices", 2], "needs GPUs"),
+        (["--plugin", "absent.py"], "absent.py does not exist"),
         (["--data.ood", "{a: cut}"], "x.png: the image is cut off"),
         (["--data.ood", "{a: {path: ood, grop: near}}"], "Did you mean 'group'"),
         (["--data.test", "absent.txt"], "absent.txt: 1 of 2 listed files are not in"),
@@ -64,7 +76,7 @@ def folders(tmp_path, monkeypatch):
 def test_refused_before_training(folders, tmp_path, capsys, args, message):
     assert ltood_in_process("train", *folders, "--output", "run", *args) == 2
     error = capsys.readouterr().err
-    assert message in error and len(error) < 700 and "Training" not in error
+    assert message in error and len(error) < 400 and "Union" not in error and "Training" not in error
     assert not (tmp_path / "run/config.yaml").exists()  # or the mended command would count as a changed one
 
 
@@ -102,7 +114,7 @@ def test_later_files_override_and_a_later_ood_replaces_the_earlier_whole(tmp_pat
     args = ["--config", "demo", "--config", "methods/pascl", f"--config={tmp_path / 'mine.yaml'}", *map(str, QUICK)]
     cli = RunCLI("train", args)
     assert cli.resolved()["data"]["ood"] == {"a": "b"}
-    assert (cli.model.name, cli.model.backbone, cli.model.recipe.name, cli.model.recipe.lr) == (
+    assert (cli.model.name, cli.model.backbone, cli.model.optimizer_config.name, cli.model.optimizer_config.lr) == (
         "pascl",
         "narrow",
         "adam",

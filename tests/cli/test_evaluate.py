@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import ltood
-from ltood.evaluation import storage
+from ltood.evaluation.folder import RunFolder
 from tests.reference.checkpoints import fill
 from tests.support import REFERENCE, TINY, class_folders, ltood_in_process, numbers, results
 
@@ -23,7 +23,7 @@ def test_a_runs_folder_and_its_numbers(run):
     assert not (run / "last.ckpt").exists()
     found = results(run)
     assert {"hpm", "encore", "energy", "msp", "mahalanobis", "rp_md", "hc_md"} <= found["detectors"].keys()
-    assert found["format"] == 1 and found["method"] == "pc_erm" and found["accuracy"]["all"] > 85
+    assert found["format"] == 2 and found["method"] == "pc_erm" and found["accuracy"]["all"] > 85
     assert torch.load(run / "model.ckpt", weights_only=True)["ltood"]["provenance"]["cost"] == found["cost"]
     six = [found["detectors"][n]["mean"]["auroc"] for n in ("energy", "msp", "mahalanobis", "rp_md", "hc_md", "hpm")]
     assert found["les"] == pytest.approx(math.log10(max(six) / (found["cost"]["train_seconds"] / 3600)))
@@ -62,9 +62,9 @@ def test_a_bank_from_any_framework_with_no_head_val_or_cost(plain, tmp_path, cap
     assert evaluate(tmp_path / "a", "--features", tmp_path / "darl.npz") == 0
     found = results(tmp_path / "a")
     assert found["les"] is None and found["accuracy"]["all"] is None and found["default_detector"] == "hpm"
-    assert set(found["skipped"]) == {"fusion", "encore", "energy", "msp"}
+    assert set(found["skipped"]) == {"fusion", "encore", "encore_centred", "energy", "msp"}
     assert "since there is no held-out val" in capsys.readouterr().out
-    scores = storage.load_scores(tmp_path / "a", found)["hpm"]
+    scores = RunFolder(tmp_path / "a").scores["hpm"]
     assert found["calibration"]["on"] == "half of test"
     assert np.array_equal(scores.calibration, scores.test[~scores.rated])
 
@@ -74,14 +74,16 @@ def test_a_bank_from_any_framework_with_no_head_val_or_cost(plain, tmp_path, cap
     assert results(tmp_path / "b")["les"] == pytest.approx(math.log10(found["best"]["auroc"] / 0.2))
 
 
-def test_training_images_never_set_the_threshold(plain, tmp_path):
+def test_training_images_never_set_the_threshold(run, plain, tmp_path):
+    own = np.load(run / "bank.npz")
     val = {
-        f"val_{part}": np.concatenate([plain[f"train_{part}"], plain[f"test_{part}"][:40]])
+        f"val_{part}": np.concatenate([plain[f"train_{part}"][:30], plain[f"test_{part}"][:9], own[f"val_{part}"][:40]])
         for part in ("features", "labels")
     }
     np.savez(tmp_path / "bank.npz", **plain, **val)
     assert evaluate(tmp_path / "a", "--features", tmp_path / "bank.npz") == 0
     assert results(tmp_path / "a")["calibration"] == {"on": "val", "images": 40}
+    assert results(tmp_path / "a")["data"]["left_out"] == {"val": {"train": 30, "test": 9}}
     assert evaluate(tmp_path / "b", "--features", tmp_path / "bank.npz", "--tune", "true") == 2
 
 
@@ -110,7 +112,7 @@ def test_tuning_sees_no_test_data_and_is_on_record(run, tmp_path):
         (lambda b: b["test_features"].__setitem__((0, 0), np.nan), "test_features contains NaN"),
         (lambda b: b["test_labels"].__setitem__(0, 7), "label 7 is outside the head"),
         (lambda b: b.pop("train_labels"), "no train_labels"),
-        (lambda b: b.pop("ood_photos_features"), "no ood_NAME_features"),
+        (lambda b: b.update(ood_photos_features=b["test_features"]), "are copies of images in data.test"),
         (lambda b: b.update(weights=b.pop("weight")), "Did you mean 'weight'"),
         (lambda b: b.update(weight=b["weight"].T), "weight must be numbers (N, 64)"),
         (lambda b: b.update(bias=np.array([{}])), "allow_pickle"),

@@ -7,12 +7,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import ltood
 from ltood.data.standard import read_standard
-from ltood.evaluation import storage
-from tests.support import ROOT, ltood_in_process, noise, results
+from ltood.evaluation.folder import RunFolder
+from tests.support import ROOT, TINY, ltood_in_process, noise, results
 
 
 def rows(file):
@@ -35,12 +36,12 @@ def test_predictions_repeat_the_runs_scores_and_unreadable_files_lose_no_row(run
     assert (last := found.pop())["file"] == "'=cmd.png" and last["decision"] == "reject"
 
     record = results(run)
-    scores = storage.load_scores(run, record)["fusion"]
+    scores = RunFolder(run).scores[default := record["default_detector"]]
     np.testing.assert_allclose([float(row["score"]) for row in found], scores.test, atol=1e-3)
     right = np.array([int(row["class"]) for row in found]) == test.labels
     assert 100 * right.mean() == pytest.approx(record["accuracy"]["all"])
     rejected = 100 * np.mean([row["decision"] == "reject" for row in found])
-    assert rejected == pytest.approx(record["detectors"]["fusion"]["threshold"]["id_rejected"]["all"])
+    assert rejected == pytest.approx(record["detectors"][default]["threshold"]["id_rejected"]["all"])
 
 
 def test_the_threshold_keeps_the_chosen_share_of_val(run):
@@ -99,3 +100,54 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", guide, re.S)[1], {})
     assert capsys.readouterr().out.count("écureuil") == 4
+
+
+def test_p_values_are_the_share_of_known_images_that_score_as_high(run):
+    val, test = (read_standard("digits", role, run) for role in ("val", "test"))
+    predictor = ltood.Predictor(run, "energy", keep=90)
+    known = np.array([answer.score for answer in predictor(map(val.open, range(len(val))))])
+    for answer in predictor(map(test.open, range(100))):
+        assert answer.p_value == pytest.approx((1 + (known >= answer.score).sum()) / 211)
+        assert answer.accepted == (answer.p_value > 0.1)
+    msp = next(ltood.Predictor(run, "msp")(test.open(0)))
+    assert msp.confidence == pytest.approx(-msp.score)
+
+
+def test_arrays_and_bytes_get_the_answers_of_their_files(run, tmp_path):
+    noise(0).save(tmp_path / "a.png")
+    array, predictor = np.array(noise(0)), ltood.Predictor(run)
+    given = [(tmp_path / "a.png").read_bytes(), array, torch.tensor(array).permute(2, 0, 1), np.stack([array, array])]
+    expected = next(predictor(tmp_path / "a.png")).score
+    assert [answer.score for answer in predictor(given)] == pytest.approx([expected] * 5, rel=1e-4)
+    assert [answer.score for answer in predictor(array)] == [expected]
+    assert all(answer.error for answer in predictor([b"junk", array[..., :2] * 1e3, 7]))
+
+
+@pytest.mark.parametrize("swapped", ["model.ckpt", "detectors/hpm.safetensors"])
+def test_a_model_and_a_detector_that_do_not_belong_together_are_refused(run, tmp_path, swapped, no_report):
+    other = ["--detectors", "[hpm]", "--seed_everything", 1, "--output", tmp_path / "other"]
+    assert ltood_in_process("train", *TINY, *other) == 0
+    shutil.copytree(run, tmp_path / "run")
+    shutil.copy(tmp_path / "other" / swapped, tmp_path / "run" / swapped)
+    with pytest.raises(ltood.InputError, match=f"{swapped} is not the"):
+        ltood.Predictor(tmp_path / "run", "hpm")
+
+
+def test_the_page_of_rejected_images_groups_a_new_class_and_keeps_names_as_text(run, tmp_path):
+    (new := tmp_path / "new").mkdir()
+    for i in range(6):
+        Image.blend(Image.new("RGB", (24, 20), "white"), noise(i), 0.03).save(new / f"<b>white{i}.png")
+    args = [run, new, "--detector", "hpm", "--output", tmp_path / "out.csv", "--page", tmp_path / "page.html"]
+    assert ltood_in_process("predict", *args) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "6 of 6 images were rejected" in page and "Group 1: 6 images" in page
+    assert page.count("<img ") == 12 and "<b>" not in page
+    assert list(rows(tmp_path / "out.csv")[0]) == [
+        "file",
+        "class",
+        "score",
+        "decision",
+        "error",
+        "confidence",
+        "p_value",
+    ]

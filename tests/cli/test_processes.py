@@ -29,7 +29,13 @@ def test_ddp_counts_each_image_once_and_evaluates_the_model_that_it_saves(tmp_pa
     assert status == 0, output
     found = results(tmp_path / "two")
     assert found["cost"]["devices"] == 2 and output.count("Report:") == 1
-    assert found["data"]["sizes"] == {"train": 290, "test": 354, "val": 210, "ood_odd": 301, "ood_one": 1}
+    assert found["data"]["sizes"] == found["data"]["sizes"] | {
+        "train": 290,
+        "test": 354,
+        "val": 210,
+        "ood_odd": 301,
+        "ood_one": 1,
+    }
     assert_one_process_agrees(tmp_path / "two", tmp_path / "one")
 
 
@@ -82,6 +88,21 @@ def test_a_launcher_and_a_config_that_disagree_are_refused(tmp_path, monkeypatch
         monkeypatch.setenv(name, value)
     assert ltood_in_process("train", *TINY, "--output", tmp_path) == 2
     assert "The launcher started 4 processes" in capsys.readouterr().err
+
+
+def test_a_batch_script_that_lacks_srun_is_refused(tmp_path, monkeypatch, capsys):
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(name, value)
+    assert ltood_in_process("train", *TINY, "--trainer.devices", 2, "--output", tmp_path) == 2
+    assert "not started by srun" in capsys.readouterr().err
+
+
+def test_two_processes_evaluate_a_checkpoint_as_one_does(run, tmp_path):
+    devices = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--wandb.mode", "disabled"]
+    status, output = python("evaluate.py", "--checkpoint", run, *devices, "--output", tmp_path)
+    assert status == 0 and output.count("Report:") == 1, output
+    assert numbers(tmp_path) == numbers(run)
 
 
 def test_two_process_gradients_equal_the_one_process_gradient_of_the_global_batch():

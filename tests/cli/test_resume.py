@@ -8,8 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from ltood import files
-from ltood.callbacks import OODEvaluation
-from ltood.cli.parser import RunCLI
+from ltood.cli.trainer import make_trainer
 from tests.support import TINY, assert_same_weights, class_folders, ltood_in_process, results, started
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -28,9 +27,11 @@ def train(folder, *args, stop_at=None):
             if trainer.global_step == stop_at:
                 raise Stop
 
-    make = RunCLI.make_trainer
+    def make(options, output, callbacks, *args, **more):
+        return make_trainer(options, output, [Stopper(), *callbacks], *args, **more)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RunCLI, "make_trainer", lambda self, callbacks: make(self, [Stopper(), *callbacks]))
+        patch.setattr("ltood.cli.train.make_trainer", make)
         try:
             return ltood_in_process("train", *TINY, *args, "--output", folder)
         except Stop:
@@ -76,7 +77,10 @@ def test_a_changed_config_or_training_set_and_a_finished_run_are_refused(tmp_pat
     assert train(run, *args) == 2
     assert "training images or labels have changed" in capsys.readouterr().err
     (tmp_path / "train/a/z.png").rename(tmp_path / "train/a/0.png")
-    assert train(run, *args, "--checkpoint_seconds", 9) == 0
+    assert (
+        train(run, *args, "--checkpoint_seconds", 9, "--trainer.log_every_n_steps", 2, "--trainer.profiler", "simple")
+        == 0
+    )
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert train(run, *args) == 3
     assert ltood_in_process("evaluate", "--checkpoint", run, "--output", run) == 2
@@ -85,7 +89,7 @@ def test_a_changed_config_or_training_set_and_a_finished_run_are_refused(tmp_pat
 
 def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(OODEvaluation, "evaluate_bank", lambda *args: 1 / 0)
+        patch.setattr("ltood.evaluation.pipeline.evaluate_bank", lambda *args: 1 / 0)
         train(tmp_path)
     cost = torch.load(tmp_path / "model.ckpt", weights_only=True)["ltood"]["provenance"]["cost"]
     assert train(tmp_path, stop_at=0) == 0

@@ -5,8 +5,8 @@ import shlex
 import time
 
 import pytest
-
 import wandb
+
 from ltood.reporting.publish import publish
 from ltood.reporting.tracking import SafeWandbLogger, Tracking
 from tests.reporting.folders import made

@@ -1,0 +1,29 @@
+"""Repeating the command of a run that version 0.1.0 began."""
+
+from pathlib import Path
+from typing import Any
+
+from ltood.detectors import DEFAULT
+from ltood.methods.optimizers import OptimizerConfig
+from ltood.models.weightfiles import read_weights
+
+_DETECTORS = ["fusion", "hpm", "encore", "energy", "msp", "mahalanobis", "rp_md", "hc_md"]
+_REST_LR = "model.init_args.optimizer.rest_lr"
+
+
+def is_format1(stored: dict[str, Any]) -> bool:
+    return "plugin" not in stored
+
+
+def keep_old_defaults(config: Any, stored: dict[str, Any]) -> None:
+    """Where the command leaves an option at a default that has changed since, the run keeps the one that it had."""
+    if config["detectors"] == list(DEFAULT) and stored.get("detectors") == _DETECTORS:
+        config["detectors"] = _DETECTORS
+    optimizer = stored.get("model", {}).get("init_args", {}).get("optimizer", {})
+    if _REST_LR in config and config[_REST_LR] == OptimizerConfig.rest_lr and optimizer.get("rest_lr") == 0.2:
+        config[_REST_LR] = 0.2
+
+
+def bits_of(checkpoint: Path) -> int | None:
+    """The scale of 16-bit images that an unfinished run has trained with. Format 1 always took all 16."""
+    return read_weights(checkpoint)["ltood"]["preprocessing"].get("bits", 16)

@@ -1,0 +1,125 @@
+"""A page of the rejected images, each beside its nearest known one, grouped so that a new class stands out."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy.cluster.hierarchy import fcluster, linkage
+from torch.nn import functional as F
+
+from ltood import files
+from ltood.data.identity import pixel_digest
+from ltood.errors import InputError
+from ltood.evaluation.bankfile import load_bank
+from ltood.evaluation.mistakes import SIDE, thumbnail
+from ltood.evaluation.pipeline import network_of
+from ltood.evaluation.revisit import splits_of
+from ltood.extraction.embedded import Embedded
+from ltood.extraction.inference import evaluating
+from ltood.reporting.html import render_page
+from ltood.serving.predictor import Predictor, Seen
+
+MOST_SHOWN = 1000
+MOST_KNOWN = 2000  # of the training images, where the run has kept no features and they are embedded now
+FEWEST_IN_A_GROUP = 3
+GROUP_PERCENTILE = 75  # a group is as tight as three quarters of the pairs inside known classes
+
+
+class Review:
+    """Collects the rejected images of a stream of predictions. It keeps those with the highest scores."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self.images = 0
+        self.rejected = 0
+        self._kept: list[Any] = []
+
+    def add(self, seen: Seen) -> None:
+        if seen.pixels is None or seen.features is None:
+            return
+        self.images += 1
+        if not seen.prediction.accepted:
+            self.rejected += 1
+            self._kept.append((seen.prediction, thumbnail(Image.fromarray(seen.pixels)), seen.features.clone()))
+            if len(self._kept) >= 2 * MOST_SHOWN:
+                self._kept = self._highest()
+
+    def _highest(self) -> list[Any]:
+        return sorted(self._kept, key=lambda kept: -kept[0].score)[:MOST_SHOWN]
+
+    def write(self, path: Path) -> None:
+        kept = self._highest()
+        known = self._known() if kept else None
+        entries = [{"prediction": p, "file": PurePath(p.file).name, "png": png, "nearest": None} for p, png, _ in kept]
+        groups = np.zeros(0, dtype=int)
+        if kept:
+            directions = F.normalize(torch.stack([features for *_, features in kept]))
+            groups = _grouped(directions, _class_width(known) if known else 0.3)
+            if known:
+                nearest = (directions @ F.normalize(known.features).T).argmax(1).tolist()
+                shown = {index: self._known_entry(known, index) for index in set(nearest)}
+                for entry, index in zip(entries, nearest, strict=True):
+                    entry["nearest"] = shown[index]
+        members = [[entries[i] for i in np.flatnonzero(groups == group)] for group, _ in Counter(groups).most_common()]
+        page = render_page(
+            "review.html",
+            run=self.predictor.results["name"],
+            detector=self.predictor.label,
+            keep=self.predictor.operating_point["keep"],
+            images=self.images,
+            rejected=self.rejected,
+            shown=len(kept),
+            has_pictures=all(entry["nearest"] and entry["nearest"]["png"] for entry in entries),
+            groups=[_group_view(group) for group in members if len(group) >= FEWEST_IN_A_GROUP],
+            others=[entry for group in members if len(group) < FEWEST_IN_A_GROUP for entry in group],
+        )
+        files.write(path, page)
+
+    def _known(self) -> Embedded | None:
+        """The training images' features, with the images themselves if they still lie where they lay."""
+        predictor, folder = self.predictor, self.predictor.folder
+        images = None
+        with suppress(InputError):
+            images = splits_of(folder, predictor.model, training_only=True).train
+        if folder.bank_file.exists() and folder.results["format"] > 1:
+            train = load_bank(folder.bank_file, keep_copies=True).train
+            return Embedded(
+                train.outputs, train.labels, train.digests, images if images and len(images) == len(train) else None
+            )
+        with suppress(InputError), evaluating(predictor.model, predictor.device):
+            return network_of(predictor.model, 0).embed(images.spread(MOST_KNOWN), logits=False) if images else None
+        return None
+
+    def _known_entry(self, known: Embedded, index: int) -> dict[str, Any]:
+        png = None
+        with suppress(InputError):
+            if known.images and pixel_digest(image := known.images.open(index)) == known.digests[index]:
+                png = thumbnail(image.resize((SIDE, SIDE)) if self.predictor.model.preprocessing.squash else image)
+        return {"label": self.predictor.classes[known.labels[index]], "png": png}
+
+
+def _class_width(known: Embedded) -> float:
+    """A cosine distance that most pairs inside a known class keep to. Every class counts alike."""
+    widths = []
+    for label in np.unique(known.labels):
+        rows = np.flatnonzero(known.labels == label)
+        directions = F.normalize(known.features[rows[:: 1 + len(rows) // 40]])
+        if len(directions) > 1:
+            widths.append(np.percentile(torch.pdist(directions).square() / 2, GROUP_PERCENTILE))
+    return float(np.median(widths)) if widths else 0.3
+
+
+def _grouped(directions: torch.Tensor, width: float) -> np.ndarray:
+    """A group number for each image, by average linkage on the cosine distance."""
+    if len(directions) < 2:
+        return np.zeros(len(directions), dtype=int)
+    return fcluster(linkage((torch.pdist(directions).square() / 2).double().numpy(), "average"), width, "distance")
+
+
+def _group_view(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    taken_for = Counter(entry["prediction"].label for entry in entries).most_common(3)
+    return {"entries": entries, "taken_for": ", ".join(f"{name} ({count})" for name, count in taken_for)}

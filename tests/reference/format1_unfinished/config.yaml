@@ -1,0 +1,124 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: ltood.methods.PASCL
+  init_args:
+    contrast_weight: null
+    temperature: null
+    stage2_share: 0.3
+    stage2_lr_factor: 0.5
+    aux_weight: 0.5
+    use_aux: true
+    aux_pool: 30000
+    backbone: narrow
+    stem: null
+    image_size: 16
+    pretrained: false
+    backbone_args:
+      widths:
+      - 4
+      - 8
+    optimizer:
+      name: adam
+      lr: 0.001
+      weight_decay: 0.0005
+      momentum: 0.9
+      schedule: cosine
+      warmup: 0.0
+      final_lr: 0.0
+      rest_lr: 0.05
+      rest_weight_decay: 0.001
+    augment:
+      crop: pad
+      min_area: 0.2
+      flip: false
+      trivial: 0.0
+      jitter: 0.8
+      greyscale: 0.2
+      cutout: 0.0
+    early_size: null
+    early_share: 0.7
+    compile: null
+data:
+  root: .
+  train: digits:train
+  val: digits:val
+  test: digits:test
+  ood:
+    other_digits:
+      path: digits:ood
+      group: near
+    photos:
+      path: photos:test
+      group: far
+  ood_val:
+    other_digits: digits:ood_val
+    photos: photos:val
+  aux: photos:aux
+  batch_size: 48
+  imbalance: 10.0
+  name: digits_lt
+  workers: null
+  cache_gb: 32
+detectors:
+- fusion
+- hpm
+- encore
+- energy
+- msp
+- mahalanobis
+- rp_md
+- hc_md
+tune: false
+keep: 95.0
+save_features: false
+every_n_epochs: 0
+checkpoint_seconds: 0.0
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  name: null
+  group: null
+  tags: []
