@@ -19,6 +19,13 @@ def one_line(message: str) -> str:
     return line if len(line) < 500 else f"{line[:300]} ... {line[-180:]}"
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """What a constructor raised, from under the parser's own errors."""
+    while not isinstance(error, InputError) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return error
+
+
 def _subclass_names(kind: Any) -> list[str]:
     return [name for child in kind.__subclasses__() for name in (child.__name__, *_subclass_names(child))]
 

@@ -82,7 +82,7 @@ def main(args: list[str]) -> int:
 
     from ltood import plugins
     from ltood.cli.claim import locked
-    from ltood.data.images import THREADS
+    from ltood.data.images import CORES
     from ltood.detectors import parse_detectors
     from ltood.devices import usable_device
     from ltood.evaluation.extension import Additions, Extension
@@ -110,7 +110,7 @@ def main(args: list[str]) -> int:
                 if not lacking:
                     print(f"{folder} has all of these already.")
                     continue
-                results = Extension(folder, lacking, device, workers=THREADS // 2).run()
+                results = Extension(folder, lacking, device, workers=min(CORES, 16)).run()
                 write_run_report(folder)
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import Logger
 from ltood import plugins
 from ltood.cli import format1
 from ltood.cli.configs import plugins_named, resolve_configs
-from ltood.cli.explain import explained, one_line
+from ltood.cli.explain import explained, first_cause, one_line
 from ltood.cli.trainer import as_list
 from ltood.data.module import LongTailData
 from ltood.detectors import DEFAULT, parse_detectors
@@ -77,10 +77,8 @@ class RunCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         try:
             self.config_init = self.parser.instantiate(self.config)
-        except InputError:
-            raise
         except Exception as error:  # a callback's or logger's constructor may raise anything
-            raise InputError(one_line(str(error))) from error
+            raise InputError(one_line(str(first_cause(error)))) from error
         self.datamodule = self.config_init["data"]
         self.model = self.config_init["model"]
 

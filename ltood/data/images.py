@@ -18,7 +18,8 @@ from ltood.errors import InputError
 from ltood.progress import progress
 
 T = TypeVar("T")
-THREADS = min(2 * (os.cpu_count() or 1), 8)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(2 * CORES, 8)
 
 
 def digest(*parts: bytes) -> bytes:

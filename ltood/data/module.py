@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from ltood.data import folds
 from ltood.data.checks import identified
 from ltood.data.classes import Numbering, require_labels
-from ltood.data.images import ImageSet
+from ltood.data.images import CORES, ImageSet
 from ltood.data.loaders import EvalLoader, Needs, TrainLoader
 from ltood.data.longtail import leftover, long_tail
 from ltood.data.roles import spent_outliers, without_copies
@@ -246,10 +246,9 @@ class LongTailData(LightningDataModule):
         """How many processes decode images for each of a node's `devices`."""
         if self.workers is not None:
             return self.workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if "SLURM_CPUS_PER_TASK" in os.environ:  # the affinity is this task's own
-            return min(cores, 16)
-        return min(max(cores // devices, 1), 16)
+            return min(CORES, 16)
+        return min(max(CORES // devices, 1), 16)
 
     # Lightning asks for the loaders once the method has set itself up on this data.
 

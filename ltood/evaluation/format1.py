@@ -6,6 +6,8 @@ from ltood.evaluation.results import Results
 from ltood.evaluation.thresholds import Scores
 from ltood.settings import recipe_of, training_settings
 
+_OLD_FUSION = {"cosine_weight": 0.0, "by_class": False, "margin": 1.0}  # so that it is never averaged with today's
+
 
 def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any] | None) -> Results:
     """Format 1 results in today's shape. No figure changes, and `format` stays 1."""
@@ -17,7 +19,7 @@ def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any]
     given = {label: {key: value for key, value in entry.items() if key != "name"} for label, entry in given.items()}
     for label, record in results["detectors"].items():
         record.setdefault("estimate", None)
-        record.setdefault("given", given.get(label, {}))
+        record.setdefault("given", (_OLD_FUSION if record["name"] == "fusion" else {}) | given.get(label, {}))
         record.setdefault("tuned", bool(config["tune"] if config else record["tuning"]))
         record["threshold"].setdefault("worst_classes", scores[label].worst_classes(record["threshold"]["value"]))
     cost = results["cost"]

@@ -29,10 +29,9 @@ def weights_id(module: nn.Module, description: str) -> str:
 
 
 def model_id(model: Classifier) -> str:
-    """Equal for the same weights and preprocessing. For the fields that format 1 had, it is format 1's id."""
-    fields = asdict(model.preprocessing)
-    if fields["bits"] in (None, 16):
-        del fields["bits"]
+    """Equal for the same weights and preprocessing. Fields that format 1 lacked count only where they are unusual."""
+    usual = {"bits": (None, 16), "round_down": (False,)}
+    fields = {key: value for key, value in asdict(model.preprocessing).items() if value not in usual.get(key, ())}
     return weights_id(model, f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in fields.items())})")
 
 

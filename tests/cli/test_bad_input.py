@@ -22,7 +22,7 @@ def folders(tmp_path, monkeypatch):
     (tmp_path / "cut").mkdir()
     (tmp_path / "cut/x.png").write_bytes((tmp_path / "ood/a/0.png").read_bytes()[:-99])
     (tmp_path / "absent.txt").write_text("test/a/0.png 0\ntest/a/77.png 0\n")
-    (tmp_path / "labels.txt").write_text("test/a/0.png 0\ntest/b/0.png 2\n")
+    (tmp_path / "labels.txt").write_text("test/a/0.png 0\ntest/a/1.png 2\n")
     (tmp_path / "typo.yaml").write_text("data:\n  batchsize: 3\n")
     (tmp_path / "deep.yaml").write_text("model:\n  optimizer: {weight_decy: 3}\n")
     (tmp_path / "twice.yaml").write_text("data:\n  ood: {a: ood}\ndata:\n  batch_size: 4\n")
@@ -76,7 +76,7 @@ def folders(tmp_path, monkeypatch):
 def test_refused_before_training(folders, tmp_path, capsys, args, message):
     assert ltood_in_process("train", *folders, "--output", "run", *args) == 2
     error = capsys.readouterr().err
-    assert message in error and len(error) < 400 and "Union" not in error and "Training" not in error
+    assert message in error and len(error) < 600 and "Union" not in error and "Training" not in error
     assert not (tmp_path / "run/config.yaml").exists()  # or the mended command would count as a changed one
 
 

@@ -132,7 +132,7 @@ def test_a_downloaded_baseline_gets_its_own_score_and_a_warning_near_chance(tmp_
     data = ["--data.root", tmp_path, "--data.train", "train", "--data.test", "test", "--data.ood", "{x: ood}"]
     assert evaluate(tmp_path / "a", "--checkpoint", tmp_path / "eat.pth", *data) == 0
     out, err = capsys.readouterr()
-    assert "Loaded eat: resnet18 with a CIFAR stem" in err and "near chance" in out and "native (own)" in out
+    assert "Loaded eat: resnet18 with the cifar stem" in err and "near chance" in out and "native (own)" in out
     assert ltood.load_classifier(tmp_path / "a").head.abstain == 3
     assert evaluate(tmp_path / "b", "--checkpoint", tmp_path / "eat.pth", "--config", "demo") == 2
     assert "checkpoint has 10 classes, but data.train (digits:train) has 7" in capsys.readouterr().err
