@@ -24,7 +24,9 @@ Ranking = list[tuple[Fit, str]]
 _EXACT = 0.5  # as close as a plain recipe on the same images comes
 _GOOD = 2.0  # as close as a recipe with strong augmentation comes
 _LOOSE = 6.0  # past this the images are not those of the training, or the statistics are not from a training
-_SMALL_GAP = 0.35
+# Gaps, likewise.
+_SMALL_GAP = 0.3
+_GROSS_GAP = 1.2  # the variances differ more than threefold
 _STATED = "the stated one"
 _OTHER_STEM = {"default": "unpooled", "unpooled": "default", "cifar": "cifar_pooled", "cifar_pooled": "cifar"}
 
@@ -39,7 +41,7 @@ def settle(reading: Reading, request: Request, images: Images | None) -> dict[st
     basis = Basis.STATED if request.states_normalisation else reading.basis
     size = classifier.preprocessing.size
     layers = statistics.batch_norms(classifier.backbone, size)
-    is_needed = basis is Basis.NONE or request.check
+    is_needed = basis is Basis.NONE or request.auto or request.check
     if reading.size_is_assumed and "size" not in request.overrides:
         _require_small_images(reading, images)
     pixels = _crop(images, classifier.preprocessing) if images is not None and layers and is_needed else None
@@ -56,7 +58,7 @@ def settle(reading: Reading, request: Request, images: Images | None) -> dict[st
     evidence = _settle_normalisation(classifier, layers[0], views, basis, request)
     if request.check:
         evidence["summary"] += _settle_stem(classifier, layers, {evidence["view"]: views[evidence["view"]]}, request)
-    return evidence | {"images": len(views["plain"])}
+    return evidence | {"summary": f"{evidence['summary']}.", "images": len(views["plain"])}
 
 
 def _crop(images: Images, preprocessing: Preprocessing) -> Tensor:
@@ -97,7 +99,8 @@ def _require_small_images(reading: Reading, images: Images | None) -> None:
 def _settle_normalisation(
     classifier: Classifier, layer: nn.BatchNorm2d, views: dict[str, Tensor], basis: Basis, request: Request
 ) -> dict[str, Any]:
-    stated = (classifier.preprocessing.mean, classifier.preprocessing.std)
+    preprocessing = classifier.preprocessing
+    stated = (preprocessing.mean, preprocessing.std)
     candidates = dict(COMMON)
     name = None
     fits = {}
@@ -105,75 +108,88 @@ def _settle_normalisation(
         name = next((key for key, common in COMMON.items() if np.allclose(common, stated, atol=0.003)), _STATED)
         candidates[name] = stated
         fits[name] = statistics.best_fit(classifier.backbone, layer, views, stated)
-    may_choose = request.auto and basis is not Basis.STATED
-    if name is None or may_choose or not _is_beyond_doubt(fits[name], classifier.preprocessing.size):
+    may_choose = request.auto and basis not in (Basis.STATED, Basis.PUBLISHED)
+    if name is None or may_choose or not _is_beyond_doubt(fits[name], preprocessing.size, basis):
         for key in candidates.keys() - fits.keys():
             fits[key] = statistics.best_fit(classifier.backbone, layer, views, candidates[key])
     ranking = sorted((fit, key) for key, fit in fits.items())
-    best = ranking[0][1]
-    option = _option(request, candidates[best])
 
     if may_choose and _is_clear(ranking):
-        name = best
-        classifier.set_preprocessing(
-            replace(classifier.preprocessing, mean=candidates[best][0], std=candidates[best][1])
-        )
-        summary = (
-            f"The normalisation was chosen from the first BatchNorm's statistics, which fit {_listing(ranking, 2)}."
-        )
+        name = ranking[0][1]
+        mean, std = candidates[name]
+        classifier.set_preprocessing(replace(preprocessing, mean=mean, std=std))
+        summary = f"The normalisation is chosen from the first BatchNorm's statistics, which fit {_listing(ranking, 2)}"
     elif name is None:
-        raise InputError(_question(ranking, option))
+        raise InputError(_question(ranking, request))
+    elif request.check and (rival := _contradicting(fits[name], ranking, basis)):
+        keep = "name the project with --format" if basis is Basis.GUESS else "add `check: false` to --preprocessing"
+        raise InputError(
+            f"its first BatchNorm's statistics contradict the normalisation {_values(stated)} (misfit "
+            f"{fits[name].misfit:.2f} on the training images), and fit '{rival}' (misfit {fits[rival].misfit:.2f}). "
+            f"If you are sure of the first, {keep}. Otherwise use {_option(request, candidates[rival])}"
+        )
     else:
-        if _contradicts(fits[best], fits[name], basis):
-            keep = "name the project with --format" if basis is Basis.GUESS else "add `check: false` to --preprocessing"
-            raise InputError(
-                f"its first BatchNorm's statistics contradict the normalisation {_values(stated)}, which has misfit "
-                f"{fits[name].misfit:.2f} on the training images; they fit {_listing(ranking, 2)}. "
-                f"Use {option} (or, if you are sure of the other, {keep})."
-            )
         summary = _verdict(fits[name], ranking)
     table = [{"name": key, "misfit": round(fit.misfit, 3), "gap": round(fit.gap, 3)} for fit, key in ranking]
     return {"summary": summary, "normalisation": name, "view": fits[name].view, "ranking": table}
 
 
-def _is_beyond_doubt(stated: Fit, size: int) -> bool:
+def _is_beyond_doubt(stated: Fit, size: int, basis: Basis) -> bool:
     """Whether a normalisation needs no comparing with the others, which takes long on large images."""
-    return stated.misfit <= _EXACT or (size > MAX_UNCROPPED and stated.gap <= _SMALL_GAP)
+    is_plausible = stated.gap < _GROSS_GAP or basis is Basis.PUBLISHED
+    return stated.misfit <= _EXACT or (size > MAX_UNCROPPED and is_plausible)
 
 
 def _is_clear(ranking: Ranking) -> bool:
     best, second = ranking[0][0].misfit, ranking[1][0].misfit
-    return best <= _GOOD and second - best >= max(0.2, 0.15 * best)
+    if best <= _GOOD:
+        return second - best >= max(0.2, 0.15 * best)
+    return best <= _LOOSE and second >= 2 * best
 
 
-def _contradicts(best: Fit, stated: Fit, basis: Basis) -> bool:
-    """Only a rival that fits can contradict. A model that last saw other images, or none, fits no normalisation."""
+def _commonest_near(ranking: Ranking) -> str | None:
+    """On images that are only like the training's, similar normalisations cannot be told apart."""
+    near = {name for fit, name in ranking if fit.is_near(_SMALL_GAP)}
+    return next((name for name in COMMON if name in near), None)
+
+
+def _contradicting(stated: Fit, ranking: Ranking, basis: Basis) -> str | None:
+    """The rival that fits while the stated one does not. A model that last saw other images, or none, fits neither."""
+    best, name = ranking[0]
     if basis is Basis.GUESS and best.misfit <= _EXACT and stated.misfit >= best.misfit + 0.5:
-        return True
-    return best.misfit <= _LOOSE and stated.misfit >= 4 + 8 * best.misfit
+        return name
+    if best.misfit <= _LOOSE and _is_far_behind(stated, best):
+        return name
+    return _commonest_near(ranking) if stated.gap >= _GROSS_GAP and basis is not Basis.PUBLISHED else None
+
+
+def _is_far_behind(fit: Fit, rival: Fit) -> bool:
+    return fit.misfit >= 4 + 8 * rival.misfit
 
 
 def _verdict(stated: Fit, ranking: Ranking) -> str:
     if len(ranking) > 1 and _is_clear(ranking) and ranking[0][0] != stated:
         return (
             f"The first BatchNorm's statistics do not rule out this normalisation (misfit {stated.misfit:.2f}), "
-            f"though they are closer to {_listing(ranking, 1)}."
+            f"though they are closer to {_listing(ranking, 1)}"
         )
-    if stated.gap <= _SMALL_GAP:
-        return (
-            f"The first BatchNorm's variances are within {np.expm1(stated.gap):.0%} of those under this normalisation."
-        )
-    return "The first BatchNorm's statistics come from other images than these, so the normalisation is unchecked."
+    if stated.misfit <= _LOOSE:
+        return f"The first BatchNorm's statistics fit this normalisation (misfit {stated.misfit:.2f})"
+    if stated.is_near(_SMALL_GAP):
+        return "The first BatchNorm's statistics roughly agree with this normalisation"
+    return "The first BatchNorm's statistics do not come from these images, so the normalisation is unchecked"
 
 
-def _question(ranking: Ranking, option: str) -> str:
-    found = f"no file records its normalisation. Its first BatchNorm's statistics fit {_listing(ranking, 3)}"
+def _question(ranking: Ranking, request: Request) -> str:
+    best, name = ranking[0]
+    found = f"no file records its normalisation. Its first BatchNorm's statistics rank {_listing(ranking, 3)}."
     if _is_clear(ranking):
-        return f"{found}. Use {option} (as --preprocessing auto would)."
-    doubt = (
-        "None is clearly ahead." if ranking[0][0].misfit <= _GOOD else "None fits well, at this size, on these images."
-    )
-    return f"{found}. {doubt} Give the one that it was trained with; the closest is {option}"
+        return f"{found} Take the first with --preprocessing auto, or with {_option(request, COMMON[name])}"
+    doubt = "None is clearly ahead."
+    if best.misfit > _LOOSE:
+        doubt = "None fits well, so these may not be its training images, or not at their size."
+        name = _commonest_near(ranking) or name
+    return f"{found} {doubt} Give the one that it was trained with, such as {_option(request, COMMON[name])}"
 
 
 def _listing(ranking: Ranking, count: int) -> str:
@@ -214,7 +230,7 @@ def _settle_stem(
     had_pool = not isinstance(own, nn.Identity)
     backbones.set_max_pool(backbone, architecture.backbone, not had_pool)
     other = statistics.best_fit(backbone, layer, views, normalisation)
-    if not (other.misfit <= 4 * _LOOSE and stated.misfit >= 4 + 8 * other.misfit):
+    if not (other.is_near(0.5) and _is_far_behind(stated, other)):
         backbone.maxpool = own
         return ""
     stem = _OTHER_STEM[architecture.stem if had_pool or architecture.stem != "default" else "cifar"]
@@ -225,4 +241,4 @@ def _settle_stem(
         f"{stated.misfit:.2f} as it was read). Use --stem {stem}",
     )
     classifier.architecture = replace(architecture, stem=stem)
-    return f" The next one's show {found}."
+    return f", and the next one's show {found}"

@@ -20,6 +20,7 @@ class Basis(Enum):
     GUESS = auto()  # the keys are a certain project's, but others use the same names
     FORMAT = auto()  # it is the custom of a known project or library
     STATED = auto()  # the user or the model's own config gives it
+    PUBLISHED = auto()  # a library downloaded it together with the weights
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ they vary, which costs little; another normalisation moves it off them.
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,11 +36,20 @@ MIN_IMAGES = 32
 
 @dataclass(frozen=True, order=True)
 class Fit:
-    """Lower is better. Under the true preprocessing `misfit` is below about 2, and `gap` about 0.1 or less."""
+    """Under the true preprocessing and on the training images, `misfit` is below about 2, and `gap` about 0.1.
+
+    On other images of the same kind, or after a recipe with much augmentation, `misfit` is far larger and tells
+    little, but `gap` stays below about 0.4.
+    """
 
     misfit: float
-    gap: float
-    view: str  # how the images were altered for this fit
+    view: str  # how the images were altered for the least misfit
+    gap: float  # the least under any view
+    correlation: float  # over the channels, of log variance with log v; near 0 if v is not from a training
+
+    def is_near(self, gap: float) -> bool:
+        """Whether the variances agree within `gap`, channel by channel and not merely on average."""
+        return self.gap <= gap and self.correlation >= 0.7
 
 
 class _Reached(Exception):
@@ -110,7 +119,7 @@ def best_fit(backbone: nn.Module, layer: nn.BatchNorm2d, views: dict[str, Tensor
             fits.append(_fit(layer, images, lambda x: _input_of(layer, backbone, (x - mean) / std), view))
             if fits[0].gap > _HOPELESS_GAP:
                 break
-    return min(fits)
+    return replace(min(fits), gap=min(fit.gap for fit in fits))
 
 
 def _fit(layer: Any, images: Tensor, run: Callable[[Tensor], Tensor], view: str) -> Fit:
@@ -125,10 +134,13 @@ def _fit(layer: Any, images: Tensor, run: Callable[[Tensor], Tensor], view: str)
     second = moments[:, 1] / stored_variance[live]
     per_image = torch.cat([first, second - 1], 1)
     if not (live.any() and per_image.isfinite().all() and stored_mean.isfinite().all()):
-        return Fit(1e9, 99.0, view)
+        return Fit(1e9, view, gap=99.0, correlation=0.0)
     average, length = per_image.mean(0), per_image.shape[1]
     covariance = per_image.T.cov() + _RIDGE * length * torch.eye(length)
     variance = (second.mean(0) - first.mean(0).square()).clamp(min=1e-12)
     gap = float(variance.log().abs().quantile(0.5))
     misfit = float(average @ torch.linalg.solve(covariance, average)) + (gap / _GAP_UNIT) ** 2
-    return Fit(misfit + (_MIXUP_HANDICAP if view == "mixup" else 0), gap, view)
+    if view == "mixup":
+        misfit += _MIXUP_HANDICAP
+    logs = torch.stack([variance * stored_variance[live], stored_variance[live]]).log()
+    return Fit(misfit, view, gap, float(logs.corrcoef()[0, 1].nan_to_num()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -151,9 +152,10 @@ def read_named(tensors: State, named: Named, request: Request) -> Reading:
     classifier = with_classes(assemble(backbone, architecture, layer, preprocessing), named.classes)
     if named.library in ("timm", "torchvision"):
         _check_against_whole_model(classifier, architecture)
-    is_stated = named.timm_config is not None and named.classes is not None
-    basis = Basis.NONE if has_no_stock else Basis.STATED if is_stated else Basis.FORMAT
-    return Reading(classifier, named.library, basis, size_is_assumed=has_no_stock)
+    if has_no_stock:
+        return Reading(classifier, name, Basis.NONE, size_is_assumed=True)
+    # timm copies the stock weights' normalisation into a config.json, whatever the training used.
+    return Reading(classifier, named.library, Basis.FORMAT)
 
 
 def _preprocessing(named: Named, request: Request) -> Preprocessing:
@@ -216,7 +218,7 @@ def read_pretrained_timm(name: str, request: Request) -> Reading:
     )
     if source is None and model.pretrained_cfg.get("label_names"):  # timm reads them from the Hub with the weights
         named = replace(named, classes=hub.class_names(model.pretrained_cfg))
-    return replace(read_named(model.state_dict(), named, request), method=name, basis=Basis.STATED)
+    return replace(read_named(model.state_dict(), named, request), method=name, basis=Basis.PUBLISHED)
 
 
 def read_transformers(source: str, config: dict[str, Any], request: Request) -> Reading:
@@ -232,4 +234,7 @@ def read_transformers(source: str, config: dict[str, Any], request: Request) -> 
     options = {HUB_CONFIG: config, POSITION: parts.backbone.position}
     architecture = Architecture(source, len(parts.weight), backbone_args=options)
     classifier = assemble(parts.backbone, architecture, LastLayer(parts.weight, parts.bias), preprocessing)
-    return Reading(with_classes(classifier, hub.class_names(config)), source, Basis.STATED)
+    classifier = with_classes(classifier, hub.class_names(config))
+    if Path(source).is_dir():
+        return Reading(classifier, config["model_type"], Basis.STATED)
+    return Reading(classifier, source, Basis.PUBLISHED)
