@@ -274,13 +274,7 @@ def stock_preprocessing(name: str, size: int | None = None) -> Preprocessing:
     name = canonical_name(name)
     _require_known(name)
     if is_timms(name):
-        try:
-            timm_config = timm.models.get_pretrained_cfg(name)
-        except RuntimeError as error:
-            raise InputError(str(error)) from error
-        if timm_config is None:
-            raise InputError(f"timm records no preprocessing for '{name}'")
-        return from_timm_config(timm_config.to_dict(), size)
+        return from_timm_config(timm_config(name), size)
     if is_on_hub(name):
         config = hub.read_config(name)
         if hub.is_timms(config):
@@ -302,9 +296,23 @@ def _torchvision_preprocessing(name: str) -> Preprocessing:
     return Preprocessing(steps.crop_size[0], steps.resize_size[0], steps.mean, steps.std, steps.interpolation.value)
 
 
+def timm_config(name: str) -> dict[str, Any]:
+    """timm's record (`pretrained_cfg`) of a model's stock weights."""
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise InputError(str(error)) from error
+    if config is None:
+        raise InputError(f"timm records no preprocessing for '{name}'")
+    return config.to_dict()
+
+
 def from_timm_config(config: dict[str, Any], size: int | None = None) -> Preprocessing:
     """From a `pretrained_cfg`. As in timm, the crop keeps the same share of the image at every size."""
-    size = size or config["input_size"][-1]
+    require({"input_size", "mean", "std", "interpolation"} <= config.keys(), "its pretrained_cfg is incomplete")
+    height, width = config["input_size"][-2:]
+    require(size or height == width, f"it takes images of {height} x {width} pixels, and ltood gives it squares only")
+    size = size or width
     resize = max(int(size / (config.get("crop_pct") or 0.875)), size)
     squash = config.get("crop_mode") == "squash"
     return Preprocessing(size, resize, config["mean"], config["std"], config["interpolation"], squash)

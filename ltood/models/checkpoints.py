@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ltood import files
+from ltood.downloads import public_url
 from ltood.errors import InputError, require, unknown
 from ltood.models import backbones, baselines, custom, evidence, families, hub, state, stock, weightfiles
 from ltood.models.classifier import Architecture, Classifier
@@ -123,7 +124,7 @@ def load_classifier(
         return path.eval()
     source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path))
     content = None if isinstance(path, nn.Module) else _open(source, sha256)
-    shown = weightfiles.public_url(source) if weightfiles.is_url(source) else source
+    shown = public_url(source) if weightfiles.is_url(source) else source
     try:
         if request.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
             return _read_own(content, request, network)
@@ -224,7 +225,8 @@ def _read_foreign(source: str, content: Any, request: Request, network: custom.N
     if content is None and not isinstance(network, nn.Module):
         require(network is None, "--network needs the file of the weights, and this is a whole model")
         return _read_from_library(source, request)
-    tensors = None if content is None else _tensors(content, request)
+    tensors = None if content is None else state.flatten(content)
+    require(tensors is None or tensors, "it holds no state dict")
     if network is not None:
         require(request.format is None, "--network builds the whole model; leave out --format")
         allowed = ["preprocessing", "network_args", *([] if tensors is None else ["weights"])]
@@ -250,17 +252,6 @@ def _read_from_library(source: str, request: Request) -> Reading:
     return stock.read_transformers(source, config, request)
 
 
-def _tensors(content: Any, request: Request) -> state.State:
-    """All weights in a file, with those of a head that was saved apart."""
-    tensors = state.flatten(content)
-    require(tensors, "it holds no state dict")
-    if request.head.file:
-        head = state.flatten(weightfiles.read_weights(Path(request.head.file).expanduser()), "head_file.")
-        require(head, f"{request.head.file} holds no state dict")
-        tensors = {f"checkpoint.{key}": value for key, value in tensors.items()} | head
-    return tensors
-
-
 def _named(source: str, content: Any, tensors: state.State, request: Request) -> stock.Named | None:
     """The backbone, if the user, a config.json or a training script's arguments name it."""
     file = Path(source)
@@ -273,7 +264,7 @@ def _named(source: str, content: Any, tensors: state.State, request: Request) ->
         return recorded
     if request.format == "torchvision":
         name = backbones.canonical_name(backbones.TORCHVISION + name.removeprefix(backbones.TORCHVISION))
-    if recorded and recorded.name == name:
+    if recorded and name in (recorded.name, recorded.name.partition(".")[0]):
         return recorded
     if backbones.is_on_hub(name):
         config = hub.read_config(name)
@@ -295,8 +286,9 @@ def _read_by_keys(tensors: state.State, request: Request) -> Reading:
     )
     located = state.locate(tensors, found, request.weights)
     if not located.inside.keys() & set(families.MARKERS):
-        require(request.format not in baselines.LAYOUTS, f"its keys are not those of {request.format}")
-        return stock.read_named(tensors, stock.named_by_keys(located.inside, request.format), request)
+        named = stock.named_by_keys(located.inside)
+        require(request.format in (None, named.library), f"its keys are those of {named.library}, not {request.format}")
+        return stock.read_named(tensors, named, request)
     network = families.recognise(located.inside)
     require(
         request.backbone in (None, network.name) or request.backbone == "cifar_resnet",

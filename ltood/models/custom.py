@@ -54,7 +54,7 @@ def _import(network: str) -> Any:
             raise InputError(f"--network {network}: {error}. A file's name must end in .py.") from error
     if not callable(getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise unknown(f"function or class in {place},", name, known, show_all=len(known) < 20)
+        raise unknown("network", name, known, show_all=len(known) < 20)
     return getattr(module, name)
 
 

@@ -55,7 +55,7 @@ def is_transformers(config: Config) -> bool:
 
 def class_names(config: Config) -> list[str] | None:
     """The names of a model's outputs, unless they are the library's stand-ins."""
-    labels = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names") or config.get("id2label")
+    labels = config.get("label_names") or config.get("id2label")
     if isinstance(labels, dict):
         numbered = {str(key): name for key, name in labels.items()}
         labels = [numbered.get(str(index)) for index in range(len(numbered))]

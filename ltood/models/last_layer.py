@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ltood.errors import InputError, require, unknown
-from ltood.models.state import State, some, without_bookkeeping
+from ltood.models.state import State, flatten, some, without_bookkeeping
+from ltood.models.weightfiles import SUFFIXES, read_weights
 
 KINDS = ("linear", "normed", "cosine")
 _SCALE = re.compile(r"(^|\.)(s|scale|sigma|scale_factor|scale_cls)$")
@@ -61,7 +62,7 @@ class HeadChoice:
         text = os.fspath(value).strip()
         if text.lower() in KINDS:
             return cls(kind=text.lower())
-        is_file = "/" in text or Path(text).is_file() or text.endswith((".pth", ".pt", ".ckpt", ".tar", ".safetensors"))
+        is_file = "/" in text or Path(text).is_file() or text.lower().endswith(SUFFIXES)
         return cls(file=text) if is_file else cls(name=text)
 
 
@@ -76,11 +77,16 @@ class LastLayer:
 
 def read_last_layer(rest: State, beside: State, width: int, choice: HeadChoice) -> LastLayer:
     """The one layer on `width` features. Anything else that could change the logits is an error."""
+    if choice.file:  # it takes the place of any last layer that the backbone's file has
+        rest = _without_other_heads(without_bookkeeping(rest, beside), width, any_head=True)
+        beside = flatten(read_weights(Path(choice.file).expanduser()))
+        require(beside, f"{choice.file} holds no state dict")
+    everything = rest | beside
     weights = without_bookkeeping(rest, beside)
-    key = _weight_key(weights, rest | beside, width, choice.name)
-    matrix = (rest | beside)[key].float().flatten(1)
+    key = _weight_key(weights, everything, width, choice.name)
+    matrix = everything[key].float().flatten(1)
     bias_key = f"{key.removesuffix('weight')}bias"
-    bias = (rest | beside).get(bias_key)
+    bias = everything.get(bias_key)
     others = {name: value for name, value in weights.items() if name not in (key, bias_key)}
     others = _without_other_heads(others, width, any_head=choice.name is not None)
 

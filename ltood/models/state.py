@@ -21,7 +21,7 @@ _BOOKKEEPING = re.compile(
     r"|n_averaged|total_(ops|params)|num_batches_tracked",
     re.IGNORECASE,
 )
-_ACTS_ON_OUTPUT = re.compile(r"(bias|running_\w+|mean|std|scale\w*|temp\w*|tau|sigma|\bs)$")
+_ACTS_ON_OUTPUT = re.compile(r"(bias|running_\w+|mean|std|scale\w*|temp\w*|tau|sigma|learned_norm|\bs)$")
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,8 @@ def without_bookkeeping(rest: State, beside: State) -> State:
 
 def shapes(state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     """Old files lack BatchNorm's step counters, which inference does not use."""
-    return {k: tuple(v.shape) for k, v in state.items() if not k.endswith("num_batches_tracked")}
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    return {key: tuple(value.shape) for key, value in tensors.items() if not key.endswith("num_batches_tracked")}
 
 
 def some(keys: Collection[str]) -> str:

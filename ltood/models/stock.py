@@ -21,16 +21,13 @@ from ltood.models.state import Located, State, load_part, locate, plain_key, roo
 from ltood.preprocessing import Preprocessing
 
 _SIZES = ("tiny", "small", "base", "large")
-# By a key of the family, its library and the models that are recognised without --backbone. ResNets are in families.py.
+# By a key of the family, the models that are recognised without --backbone. ResNets are in families.py.
 FAMILIES = {
     "stem.conv_kxk.conv.weight": [f"repvgg_{size}" for size in ("a0", "a1", "a2", "b0", "b1", "b2", "b3")],
     "stages.0.blocks.0.conv_dw.weight": [f"convnext_{size}" for size in ("atto", "femto", "pico", *_SIZES)],
     "patch_embed.proj.weight": [f"vit_{size}_patch16_224" for size in _SIZES],
     "features.1.0.layer_scale": [f"{TORCHVISION}convnext_{size}" for size in _SIZES],
     "conv_proj.weight": [f"{TORCHVISION}vit_{size}" for size in ("b_16", "b_32", "l_16", "l_32", "h_14")],
-    "features.denseblock1.denselayer1.conv1.weight": [
-        f"{TORCHVISION}densenet{depth}" for depth in (121, 161, 169, 201)
-    ],
 }
 
 
@@ -55,15 +52,18 @@ def named_by_config(config: dict[str, Any]) -> Named:
     """From timm's config.json."""
     name, classes = config["architecture"], hub.class_names(config)
     tag = config["pretrained_cfg"].get("tag") or ""
-    if classes is None and config.get("num_classes") == 1000 and tag.endswith("in1k"):
+    if classes is None and config.get("num_classes") == 1000 and "in1k" in tag:
         classes = list(timm.data.ImageNetInfo().label_names())
-    return Named(name, backbones.timm_model_args(config), config["pretrained_cfg"], classes=classes)
+    stock = dict(config["pretrained_cfg"])
+    if isinstance(size := (config.get("model_args") or {}).get("img_size"), int):
+        stock["input_size"] = (3, size, size)
+    return Named(name, backbones.timm_model_args(config), stock, classes=classes)
 
 
 def named_by_arguments(content: Any) -> Named | None:
     """From the arguments that timm's and torchvision's training scripts save beside the weights."""
     saved = content.get("args") if isinstance(content, Mapping) else None
-    arguments = {key: value for key, value in getattr(saved, "__dict__", {}).items() if value not in (None, "")}
+    arguments = {key: value for key, value in getattr(saved, "__dict__", {}).items() if value is not None}
     name = arguments.get("model")
     if not isinstance(name, str):
         return None
@@ -77,26 +77,23 @@ def named_by_arguments(content: Any) -> Named | None:
     name = backbones.canonical_name(name)
     if not ({"arch", "version"} <= content.keys() and backbones.is_timms(name)):
         return None
-    stock: Any = timm.models.get_pretrained_cfg(name)
-    config = stock.to_dict() | timm.data.resolve_data_config(arguments, stock.to_dict())
+    config = timm.data.resolve_data_config(arguments, backbones.timm_config(name))
     options = backbones.timm_model_args({"model_args": arguments.get("model_kwargs")})
     if "gp" in arguments:
         options["global_pool"] = arguments["gp"]
     return Named(name, options, config)
 
 
-def named_by_keys(state: State, library: str | None) -> Named:
+def named_by_keys(state: State) -> Named:
     """The common model whose keys and shapes a state dict has."""
     names = [name for marker, names in FAMILIES.items() if marker in state for name in names]
     given = shapes(state)
     for name in names:
-        if library == "timm" and "densenet" in name:  # timm has the same keys
-            name = name.removeprefix(TORCHVISION)
         with torch.device("meta"):
             backbone = backbones.create_backbone(name, "default", {}, backbones.stock_preprocessing(name).size, False)
         own = shapes(backbone.state_dict())
-        is_longer = any(value.ndim == 4 and key not in own for key, value in state.items())
-        if own.items() <= given.items() and not is_longer and len(given) - len(own) < 8:
+        # A head leaves a few keys over; a deeper model of the same widths leaves at least a block's.
+        if own.items() <= given.items() and len(given) - len(own) < 8:
             tags = timm.list_pretrained(f"{name}.*") if "vit_" in name else []
             if len({backbones.stock_preprocessing(tag).mean for tag in tags}) > 1:
                 raise InputError(
@@ -180,7 +177,7 @@ def _has_cifar_stem(backbone: nn.Module, located: Located) -> bool:
 def _check_against_whole_model(classifier: Classifier, architecture: Architecture) -> None:
     """Make sure that the library's whole model is its backbone followed by one linear layer."""
     name, size, linear = architecture.backbone, classifier.preprocessing.size, classifier.head.linear
-    if architecture.stem != "default":  # a ResNet, which is
+    if architecture.stem != "default":  # only ResNets have another, and they do end so
         return
     if name.startswith(TORCHVISION):
         whole = backbones.create_torchvision(name, size, num_classes=len(linear.weight))
@@ -205,15 +202,12 @@ def read_pretrained_timm(name: str, request: Request) -> Reading:
         named = named_by_config(hub.read_config(name))
         source = name
     else:
-        backbones.stock_preprocessing(name)  # which names a mistyped tag
-        config: Any = timm.models.get_pretrained_cfg(name)
-        named = named_by_config(
-            {"architecture": name, "num_classes": config.num_classes, "pretrained_cfg": config.to_dict()}
-        )
+        stock = backbones.timm_config(name)
+        named = named_by_config({"architecture": name, "num_classes": stock["num_classes"], "pretrained_cfg": stock})
         source = None
     model = backbones.create_timm(named.name, request.overrides.get("size"), True, source, **named.options)
     require(
-        model.num_classes > 0 or request.head.file,
+        model.num_classes > 0,
         f"it is a backbone with no last layer. To use it: ltood train --config frozen --model.backbone {name}",
     )
     if source is None and model.pretrained_cfg.get("label_names"):  # timm reads them from the Hub with the weights

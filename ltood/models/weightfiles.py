@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
 
 import safetensors.torch
-from filelock import FileLock
 
+from ltood.downloads import download, public_url
 from ltood.errors import InputError, require
 from ltood.files import cache_folder
 from ltood.models import unpickling
@@ -101,32 +100,12 @@ def is_url(source: str) -> bool:
     return source.startswith(("http://", "https://"))
 
 
-def public_url(url: str) -> str:
-    """Without its password and query, which may be secret and would end up in results and W&B."""
-    parts = urlsplit(url)
-    return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))
-
-
 def download_weights(url: str, sha256: str | None) -> Any:
     """Through the cache. Only a whole file that opens as weights stays there."""
-    import pooch
-
-    pooch.get_logger().setLevel("ERROR")
-    shown, folder = public_url(url), cache_folder() / "checkpoints"
-    file = folder / hashlib.sha256(url.encode()).hexdigest()[:24]
+    file = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:24]
+    download(url, file, sha256 and f"sha256:{sha256.strip()}")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{file}.lock"):
-            known = sha256 and f"sha256:{sha256.strip()}"
-            pooch.retrieve(url, known, file.name, folder, progressbar=True)
-    except ValueError as error:
-        raise InputError(f"{shown} does not have the SHA-256 checksum {sha256}") from error
-    except OSError as error:  # which requests' errors are; their text repeats the whole URL
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP {status}" if status else f"no connection, or it was cut off ({type(error).__name__})"
-        raise InputError(f"Cannot download {shown}: {error.strerror if error.errno else cause}") from error
-    try:
-        return read_weights(file, shown)
+        return read_weights(file, public_url(url))
     except InputError:
         file.unlink(missing_ok=True)
         raise

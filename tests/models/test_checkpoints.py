@@ -39,7 +39,8 @@ def test_published_layouts_give_their_own_projects_outputs(name, file):
     if name in NEED_A_FORMAT:
         with pytest.raises(ltood.InputError, match=f"fit {NEED_A_FORMAT[name]} and .*--format"):
             ltood.load_classifier(file)
-    model = ltood.load_classifier(file, NEED_A_FORMAT.get(name))
+    unrelated = [noise(seed) for seed in range(32)] if images.shape[-1] == 32 else None  # they must raise no alarm
+    model = ltood.load_classifier(file, NEED_A_FORMAT.get(name), images=unrelated)
     assert not model.training and model.provenance.method == name.split("_")[0]
     with torch.no_grad():
         out = model(images)
