@@ -30,6 +30,7 @@ class _Configured(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         detector = super().__call__(*args, **kwargs)
+        require(hasattr(detector, "config"), f"The constructor of {cls.__name__} must call super().__init__()")
         arguments = named_arguments(detector.__class__.__init__)
         defaults = {name: argument.default for name, argument in arguments.items()}
         detector.config = deepcopy(defaults | dict(zip(arguments, args, strict=False)) | kwargs)
@@ -143,7 +144,9 @@ class Detector(nn.Module, metaclass=_Configured):
             self.head_bias = training.bias.clone()
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             self.learn(training)
-        self.width = training.features.shape[1]
+        width = training.features.shape[1]
+        require(self.width in (None, width), f"{type(self).__name__} cannot set `width`: it is the number of features")
+        self.width = width
         return self.eval()
 
     def _forget(self) -> None:

@@ -134,6 +134,7 @@ def _left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> t
     """
     origin = centres.mean(0)
     means = centres - origin
+    products = means @ means.T
     distances = []
     cosines = []
     for chunk, index in zip(statistics.features.split(CHUNK), statistics.index.split(CHUNK), strict=True):
@@ -145,10 +146,11 @@ def _left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> t
         shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
         gain = 1 / (statistics.freedom / (1 + shift) - r_r)
 
-        r_mean = r @ means.T
-        mean_mean = means.square().sum(1).expand_as(r_mean)
+        x_mean = x @ means.T
+        r_mean = x_mean - products[index]
+        mean_mean = products.diagonal().expand_as(r_mean)
         mean_mean = mean_mean.scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
-        x_mean = (x @ means.T).scatter_add_(1, own, -shift * r_x)
+        x_mean.scatter_add_(1, own, -shift * r_x)
         r_mean.scatter_add_(1, own, -shift * r_r)
 
         x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()

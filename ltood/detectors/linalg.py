@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-CHUNK = 2048  # rows at a time, so that memory does not grow with the number of images
+CHUNK = 1024  # rows at a time, so that memory does not grow with the number of images
 MAX_KEPT_BYTES = 1 << 28  # of the per-class eigenvectors that one `ClassStatistics` keeps for the next detector
 BLOCK = 128  # columns at a time in a scatter matrix
 
@@ -82,11 +82,13 @@ class ClassStatistics:
         self._class_eigenvalues: list[Tensor] | None = None
 
     def mapped(self, features: Tensor) -> Tensor:
-        return unit(features.double()) if self.on_sphere else features.double()
+        """A float64 copy of the features, or their directions."""
+        rows = features.to(torch.float64, copy=True)
+        return rows.div_(length(rows)[:, None]) if self.on_sphere else rows
 
     def residuals(self) -> Iterable[Tensor]:
         for chunk, index in zip(self.features.split(CHUNK), self.index.split(CHUNK), strict=True):
-            yield self.mapped(chunk) - self.means[index]
+            yield self.mapped(chunk).sub_(self.means[index])
 
     def residuals_by_class(self) -> Iterable[Tensor]:
         members = self.index.argsort(stable=True).split(self.counts.tolist())
@@ -105,7 +107,7 @@ class ClassStatistics:
     @cached_property
     def mean_variance(self) -> float:
         """The pooled covariance's mean eigenvalue: the scale that a ridge is measured against."""
-        return sum(float(r.square().sum()) for r in self.residuals()) / self.freedom / self.features.shape[1]
+        return sum(float(r.square_().sum()) for r in self.residuals()) / self.freedom / self.features.shape[1]
 
     @cached_property
     def overall_mean(self) -> Tensor:

@@ -113,7 +113,7 @@ def _literal(value: Any, name: str) -> str:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
         raise InputError(
-            f"`{name}` holds a {type(value).__name__}, which would be lost. State must be tensors (one an attribute), "
+            f"`{name}` is a {type(value).__name__} whose content would be lost. State must be tensors (one an attribute), "
             "sub-modules, or finite numbers and strings, which may be in lists and dicts"
         ) from None
     return text

@@ -152,6 +152,15 @@ def test_state_that_would_be_lost_is_refused(state, tmp_path):
         reloaded(Lossy().fit(FEATURES), tmp_path)
 
 
+def test_a_detector_cannot_lose_its_own_attribute_to_ltood():
+    class Kernel(Norm):
+        def learn(self, training):
+            self.width = 0.5
+
+    with pytest.raises(ltood.InputError, match="cannot set `width`"):
+        Kernel().fit(FEATURES)
+
+
 def test_a_second_fit_forgets_the_first():
     class Counting(Norm):
         def learn(self, training):
