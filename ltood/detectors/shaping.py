@@ -39,7 +39,7 @@ def largest(h: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class Shaping(Detector):
     needs_head = True
-    sweep = {"percentile": (65, 70, 75, 80, 85, 90, 95)}
+    sweep = {"percentile": [65, 70, 75, 80, 85, 90, 95]}
     percentile: float = 90
 
     def check(self) -> None:
@@ -51,7 +51,7 @@ class ReAct(Shaping):
     """Clip at a percentile of all training activations (Sun et al., 2021)."""
 
     name = "react"
-    sweep = {"percentile": (85, 90, 95, 99)}
+    sweep = {"percentile": [85, 90, 95, 99]}
 
     def learn(self, training: Training) -> None:
         self.ceiling = training.features.new_tensor(percentile_of(training.features, self.percentile))
@@ -66,7 +66,7 @@ class DICE(Shaping):
     """Keep the weights that contribute most to the mean training image (Sun and Li, 2022)."""
 
     name = "dice"
-    sweep = {"percentile": (10, 30, 50, 70, 90)}
+    sweep = {"percentile": [10, 30, 50, 70, 90]}
 
     def learn(self, training: Training) -> None:
         contribution = self.head_weight * training.features.mean(0)

@@ -172,7 +172,7 @@ class CoP(Detector):
     """The PCA reconstruction error of the feature's direction (Fang et al., 2024)."""
 
     name = "cop"
-    sweep = {"variance_ratio": (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99)}
+    sweep = {"variance_ratio": [0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99]}
     variance_ratio: float = 0.85
 
     def check(self) -> None:
@@ -199,7 +199,7 @@ class CoRP(CoP):
     """`cop` on random Fourier features of the direction."""
 
     name = "corp"
-    sweep = {"variance_ratio": (0.5, 0.8, 0.95), "gamma": (0.5, 2.0, 3.0)}
+    sweep = {"variance_ratio": [0.5, 0.8, 0.95], "gamma": [0.5, 2.0, 3.0]}
     variance_ratio: float = 0.8
     gamma: float = 2.0
     n_features: int = 2048
