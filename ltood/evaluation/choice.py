@@ -17,6 +17,7 @@ PREFERRED_ON_FROZEN = ("msp",)
 PARTS = 5  # validation images are dealt into so many parts, whose AUROCs show the luck of the images
 FAR_SHARE = 0.2  # the weight of the made-up images in a detector's merit
 LEAST_LEAD = {"ood_val": 1.0, "classes left out": 2.0}  # leaving classes out flatters the distances
+SURE_LEAD = 6.0  # so large a lead counts however much it varies, as the preferred detector may be the erratic one
 USELESS_AUROC = 60.0
 
 
@@ -69,7 +70,9 @@ def choose(labels: list[str], evidence: dict[str, Evidence], is_frozen: bool) ->
         )
     on = evidence[usual].on
     leads = {label: other.merits - evidence[usual].merits for label, other in evidence.items() if label in labels}
-    clear = {k: v.mean() for k, v in leads.items() if v.mean() > max(LEAST_LEAD[on], 2 * _standard_error(v))}
+    clear = {
+        k: v.mean() for k, v in leads.items() if v.mean() > np.clip(2 * _standard_error(v), LEAST_LEAD[on], SURE_LEAD)
+    }
     basis = f"on {'ood_val' if on == 'ood_val' else 'classes that were left out'}"
     basis += "" if evidence[usual].far_auroc is None else " and on made-up far images"
     if not clear:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import zlib
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def photos(root, sizes, strength=0.7, first=0):
     for label, size in enumerate(sizes, first):
         (root / f"c{label}").mkdir(parents=True)
         for i in range(size):
-            picture = noise(hash((len(str(root)), label, i)) % 2**31, 5, 7).resize((90, 50))
+            picture = noise([zlib.crc32(root.name.encode()), label, i], 5, 7).resize((90, 50))
             Image.blend(picture, Image.new("RGB", picture.size, COLOURS[label]), strength).save(
                 root / f"c{label}/{i}.png"
             )
@@ -148,4 +149,5 @@ def test_the_preferred_detector_gives_way_only_to_a_clear_lead():
 
     assert chosen(steady=([85, 90, 94, 81, 85], 99)) == "steady"
     assert chosen(lucky=([99, 75, 99, 70, 92], 99)) == "msp"
+    assert chosen(far_ahead=([99, 99, 85, 99, 99], 99)) == "far_ahead"
     assert chosen(blind_to_far=([85, 90, 94, 81, 85], 60)) == "msp"
