@@ -109,3 +109,12 @@ def test_the_docs_example_of_ones_own_lightning_project(tmp_path, monkeypatch):
     exec(next(block for block in blocks if "OODEvaluation" in block), {"__name__": "example"})
     found = json.loads((tmp_path / "runs/mine/results.json").read_text())
     assert found["accuracy"]["all"] > 70 and found["detectors"]["fusion"]["mean"]["auroc"] > 70 and found["les"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_docs_example_of_a_method_in_ones_own_trainer(tmp_path, monkeypatch, no_report):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    exec(next(block for block in blocks if "load_from_checkpoint" in block), names := {"__name__": "example"})
+    accuracy = results(tmp_path / "runs/best")["accuracy"]["all"]
+    assert accuracy > 70 and names["tested"][0]["test/accuracy"] == pytest.approx(accuracy)

@@ -62,7 +62,7 @@ def test_an_image_is_never_taken_for_the_output(run, tmp_path):
 
 
 def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
-    """Its commands as written, but short and small. They download resnet18.a1_in1k."""
+    """Its commands as written, but short and small. They download DINOv2-small and resnet18.a1_in1k."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     colours, seeds = {"red fox": (220, 60, 20), "écureuil": (30, 200, 60), "otter": (30, 40, 220)}, itertools.count()
@@ -83,23 +83,31 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
             fill(f"photos/test/{name}", colour, 4)
     fill("photos/ood", (128, 128, 128), 4)
     shutil.copytree("photos/test/écureuil", "new_photos")
+    shutil.copy("new_photos/0.JPG", "photo.jpg")
     guide = (ROOT / "docs/your-images.md").read_text()
-    commands = [shlex.split(line)[1:] for line in re.findall(r"^ltood .*", guide, re.M)]
-    assert [command[0] for command in commands] == ["doctor", "train", "predict"]
+    commands = [shlex.split(line)[1:] for line in re.findall(r"^ *ltood .*", guide, re.M)]
+    assert [command[0] for command in commands] == ["doctor", "train", "predict", "export", "train"]
     for command in commands:
-        small = ["--model.image_size", 72, "--trainer.max_epochs", 8, "--data.batch_size", 16] * (
-            command[0] != "predict"
-        )
+        small = []
+        if "frozen" in command:
+            small = ["--model.image_size", 42]
+        elif "finetune" in command:
+            small = ["--model.image_size", 72, "--trainer.max_epochs", 4, "--data.batch_size", 16]
         status = ltood_in_process(*command, *small)
         if status and "Cannot download" in "".join(capsys.readouterr()):
             pytest.skip("the pretrained weights cannot be downloaded")
         assert status == 0
     assert {row["class"] for row in rows(tmp_path / "predictions.csv")} == {"écureuil"}
-    assert results(tmp_path / "runs/photos")["les"] is None  # the pretraining's cost is not known
+    for name in ("photos", "finetuned"):
+        found = results(tmp_path / "runs" / name)
+        assert found["les"] is None and found["accuracy"]["all"] > 80  # the pretraining's cost is not known
     shutil.rmtree("photos")
+    predicting, serving = re.findall(r"```python\n(.*?)```", guide, re.S)
     capsys.readouterr()
-    exec(re.search(r"```python\n(.*?)```", guide, re.S)[1], {})
+    exec(predicting, {})
     assert capsys.readouterr().out.count("écureuil") == 4
+    exec(serving, names := {})
+    assert names["score"][0] == pytest.approx(float(rows(tmp_path / "predictions.csv")[0]["score"]), abs=1e-3)
 
 
 def test_p_values_are_the_share_of_known_images_that_score_as_high(run):
