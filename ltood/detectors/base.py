@@ -199,20 +199,6 @@ class Detector(nn.Module, metaclass=_Configured):
         require(is_one_each, f"The forward of {self.name} must return a tensor of shape (N,), one score an image")
         return scores
 
-    def state(self) -> dict[str, Tensor]:
-        return dict(self.named_buffers())
-
-    def restore(self, state: dict[str, Tensor], width: int, derived: dict[str, Any]) -> Self:
-        for key, value in state.items():
-            setattr(self, {"weight": "head_weight", "bias": "head_bias"}.get(key, key), value)
-        self.width, self.derived = width, derived
-        if self.name == "fusion" and "cosine_mean" not in state:
-            vars(self).update(cosine_weight=0.0, by_class=False)
-        if "basis" in state:
-            self.origin = state.get("origin", torch.zeros(width, dtype=torch.float64))
-            self.first_columns = [0] * -(-len(state["basis"]) // 512)
-        return self
-
 
 class ImageDetector(Detector):
     """A detector that runs the network itself. Images are uint8 (N, 3, S, S) on the model's device.

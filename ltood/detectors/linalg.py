@@ -141,12 +141,6 @@ class ClassStatistics:
         """Those of `class_spectra`, which are kept even where the vectors are too large to keep."""
         return self._class_eigenvalues or [values for values, _ in self.class_spectra()]
 
-    def pooled_covariance(self) -> Tensor:
-        return self.within_scatter / self.freedom
-
-    def mean_eigenvalue(self) -> float:
-        return self.mean_variance
-
 
 def low_rank(residuals: Tensor) -> tuple[Tensor, Tensor]:
     """The non-zero eigenvalues of one class's covariance, and their vectors as rows."""

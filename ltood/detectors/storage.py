@@ -113,8 +113,8 @@ def _literal(value: Any, name: str) -> str:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
         raise InputError(
-            f"`{name}` is a {type(value).__name__} whose content would be lost. State must be tensors (one an attribute), "
-            "sub-modules, or finite numbers and strings, which may be in lists and dicts"
+            f"`{name}` is a {type(value).__name__} whose content would be lost. State must be a tensor, "
+            "a sub-module, or finite numbers and strings, which may be in lists and dicts"
         ) from None
     return text
 

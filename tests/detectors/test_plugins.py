@@ -47,7 +47,6 @@ def reloaded(detector, folder):
     return load_detector(folder / "d.safetensors")
 
 
-@pytest.mark.skipif(not hasattr(ltood, "Detector"), reason="needs the public names")
 def test_the_example_is_a_whole_plugin_and_a_saved_one_never_imports_it(tmp_path):
     file = tmp_path / "my_detectors.py"
     file.write_text(EXAMPLE.read_text())
