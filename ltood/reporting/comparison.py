@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ltood.evaluation.folder import RunFolder
-from ltood.evaluation.results import DataRecord, Results, device_hours, stopped_early
+from ltood.evaluation.results import DataRecord, device_hours, stopped_early
 from ltood.reporting import naming
 from ltood.reporting.rows import MEAN, Part
 from ltood.reporting.runs import Evaluation, Run, merged_runs, named_evaluations
@@ -89,20 +89,16 @@ class Comparison:
 def compare(folders: Sequence[RunFolder]) -> list[Comparison]:
     """One comparison for each collection of images."""
     evaluations = named_evaluations(folders)
-    newer = [one.results["data"] for one in evaluations if one.results["format"] > 1]
-    successors = {data["format1_id"]: data["id"] for data in newer if data["format1_id"]}
-    data_ids = [_data_id(one.results, successors) for one in evaluations]
+    described = [evaluation.results["data"] for evaluation in evaluations]
+    # A run that began in format 1 has the old id as its own, and joins a newer run that was on the same images.
+    successors = {data["format1_id"]: data["id"] for data in described if data["format1_id"] != data["id"]}
+    data_ids = [successors.get(data["id"], data["id"]) for data in described]
     comparisons = []
-    for runs in merged_runs(evaluations, data_ids).values():
-        newest = max(runs, key=lambda run: run.results["format"])
+    for data_id, runs in merged_runs(evaluations, data_ids).items():
+        data = next(data for data in described if data["id"] == data_id)
         seeds = sorted(_seeds(runs), key=lambda group: not group[0].uses_outliers)  # as the paper groups them
-        comparisons.append(Comparison(newest.results["data"], list(map(SeedGroup, _names(seeds), seeds))))
+        comparisons.append(Comparison(data, list(map(SeedGroup, _names(seeds), seeds))))
     return comparisons
-
-
-def _data_id(results: Results, successors: dict[str, str]) -> str:
-    own = results["data"]["id"]
-    return successors.get(own, own) if results["format"] == 1 else own
 
 
 def _training(run: Run) -> Hashable:

@@ -64,7 +64,7 @@ def build_workspace(entity: str, project: str) -> Any:
         ],
         "Training": [
             wr.LinePlot(title=key, x="epoch", y=[key])
-            for key in ("train/loss", "train/lr", "val/accuracy", "val/auroc")
+            for key in ("train/loss", "train/lr", "val/accuracy", "val/loss", "val/auroc")
         ],
         "Figures": [wr.MediaBrowser(media_keys=[f"figures/{key}"]) for key in ("roc", "scores", "rejection")],
     }

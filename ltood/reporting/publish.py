@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ltood.evaluation.folder import RunFolder
 from ltood.progress import note
@@ -32,14 +32,7 @@ def write_run_report(folder: RunFolder) -> bool:
     return False
 
 
-def publish(folder: Any, *rest: Any) -> None:
-    if not isinstance(folder, RunFolder):
-        folder = RunFolder(folder)
-        folder.write_results(rest[0])
-    _publish(folder, *rest[-2:])
-
-
-def _publish(folder: RunFolder, loggers: Iterable["Logger"], step: int) -> None:
+def publish(folder: RunFolder, loggers: Iterable["Logger"], step: int) -> None:
     """Write the report, print the run and log it. A fault in one of these gives a note, and the others go on."""
     is_drawn = write_run_report(folder)
     with _harmless("Printing the results", folder):

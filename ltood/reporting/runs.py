@@ -1,7 +1,7 @@
 """Finished runs. Evaluations of the same weights on the same images are one run, with all their detectors."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -160,7 +160,7 @@ def merged_runs(evaluations: Sequence[Evaluation], data_ids: Sequence[str]) -> d
     """The runs on each collection of images. `data_ids` says which one each evaluation is on."""
     by_weights = defaultdict(list)
     for evaluation, data_id in zip(evaluations, data_ids, strict=True):
-        by_weights[data_id, _weights(evaluation.results)].append(evaluation)
+        by_weights[data_id, evaluation.results["model_id"]].append(evaluation)
     families = [sorted(family, key=_knowledge, reverse=True) for family in by_weights.values()]
     by_family = [list(_detectors_of(family)) for family in families]
     everything = [scored for detectors in by_family for scored in detectors]
@@ -174,12 +174,6 @@ def merged_runs(evaluations: Sequence[Evaluation], data_ids: Sequence[str]) -> d
     for (data_id, _), family, detectors in zip(by_weights, families, kept, strict=True):
         runs[data_id].append(Run(family, _by_name(detectors, names)))
     return runs
-
-
-def _weights(results: Results) -> Hashable:
-    """Format 1 left the head out of a feature bank's id. Another head shows in the accuracy."""
-    is_old_bank = results["format"] == 1 and results["data"]["identified_by"] != "images and labels"
-    return results["model_id"], results["accuracy"]["all"] if is_old_bank else None
 
 
 def _knowledge(evaluation: Evaluation) -> tuple[int, ...]:
@@ -198,15 +192,14 @@ def _detector_names(everything: Sequence[Scored]) -> list[naming.Name]:
         params[scored.label].append(scored.record["params"])
     settings = []
     for scored in everything:
-        record: Any = scored.record
+        record = scored.record
         # A value that every namesake ran with tells nothing apart, even if only one of them spelled it out.
         given = {
             key: value
-            for key, value in record.get("given", {}).items()
+            for key, value in record["given"].items()
             if any(other.get(key) != value for other in params[scored.label])
         }
-        is_tuned = record.get("tuned", record["tuning"] is not None)
-        settings.append({"": record["name"], **given, "tuned": "" if is_tuned else None})
+        settings.append({"": record["name"], **given, "tuned": "" if record["tuned"] else None})
     return naming.with_differences([(scored.label,) for scored in everything], settings)
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ltood.evaluation import bootstrap
 from ltood.evaluation.results import DataRecord, stopped_early
@@ -255,9 +254,3 @@ def paper_table(paper: Sequence[PaperRow]) -> Table:
         "and FPR95 convention are not stated, so these rows give context and no ranking."
     )
     return Table(caption, titles("Model", *paper[0].cells, "Accuracy", "LES"), rows)
-
-
-def threshold_table(points: dict[str, Any], calibration: dict[str, Any]) -> Table:
-    groups = ("all", "many", "medium", "few")
-    rows = [[Cell(label), *(number(p["id_rejected"][g], 1) for g in groups)] for label, p in points.items()]
-    return Table("In percent.", titles("Detector", "ID rejected", "many", "medium", "few-shot"), rows)

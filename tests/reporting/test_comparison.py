@@ -133,14 +133,17 @@ def test_seeds_average_a_detector_only_if_its_given_settings_agree(tmp_path):
 def test_format_1_joins_a_newer_run_on_the_same_images(tmp_path):
     old_id = stored().results["data"]["id"]
     assert len(compare([stored(), made(tmp_path / "a")])) == 2
-    [comparison] = compare([stored(), made(tmp_path / "b", data={"format1_id": old_id})])
-    assert comparison.data["id"] == "new" and len(comparison.groups) == 2
+    extended = made(tmp_path / "extended", method="erm", data={"id": old_id, "format1_id": old_id})
+    [comparison] = compare([stored(), made(tmp_path / "b", data={"format1_id": old_id}), extended])
+    assert comparison.data["id"] == "new" and len(comparison.groups) == 3
 
 
 def test_format_1_banks_with_another_head_stay_apart(tmp_path):
     def bank(name, accuracy):
         accuracies = {"all": accuracy, "many": None, "medium": None, "few": None}
-        return made(tmp_path / name, format=1, model_id="w", data={"identified_by": "labels"}, accuracy=accuracies)
+        return made(
+            tmp_path / name, format=1, model_id="w", data={"identified_by": "labels and sizes"}, accuracy=accuracies
+        )
 
     assert [row["Accuracy"] for row in as_text(main_table(bank("a", 40), bank("b", 90)))] == ["40.00", "90.00"]
 

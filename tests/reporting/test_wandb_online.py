@@ -48,7 +48,7 @@ def test_the_printed_command_uploads_offline_attempts_as_one_whole_run(server, t
     time.sleep(1)  # wandb names an attempt's folder by the second
     attempt(tmp_path, [7, 6], status=0, mode="offline")
     assert not server.runs
-    status, output = python("-m", *shlex.split(capsys.readouterr().err.partition("wandb login && ")[2]))
+    status, output = python("-m", *shlex.split(capsys.readouterr().err.partition("wandb login && ")[2]), cwd=tmp_path)
     assert status == 0, output
     [run] = server.runs.values()
     assert run.curve("train/loss") == [9, 8, 7, 6] and run.curve("_step") == [0, 1, 2, 3]
@@ -91,7 +91,7 @@ def test_a_server_that_fails_midway_holds_nothing_up_and_gets_the_run_later(serv
     [run] = server.runs.values()
     assert server.refused and run.curve("train/loss") == []
     server.failure = None
-    status, output = python("-m", *shlex.split(capsys.readouterr().err.partition("To try again: ")[2]))
+    status, output = python("-m", *shlex.split(capsys.readouterr().err.partition("To try again: ")[2]), cwd=tmp_path)
     assert status == 0 and run.curve("train/loss") == [1], output
 
 
