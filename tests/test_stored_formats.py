@@ -62,6 +62,7 @@ def test_an_unfinished_format_1_run_resumes_to_the_weights_that_its_version_reac
     command += ["--trainer.accelerator", "cpu", "--trainer.precision", "32-true", "--wandb.mode", "disabled"]
     assert ltood_in_process("train", *command, "--output", run) == 0
     assert "Resuming" in capsys.readouterr().err
+    assert ltood_in_process("train", *command, "--output", run) == 3
     expected = torch.load(UNFINISHED / "unbroken.ckpt", weights_only=True)["state_dict"]
     found = torch.load(run / "model.ckpt", weights_only=True)["state_dict"]
     torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=2e-4)

@@ -15,10 +15,13 @@ from ltood.detectors import DEFAULT, DetectorsConfig, parse_detectors
 from ltood.errors import require
 from ltood.evaluation.curves import validation_aurocs
 from ltood.evaluation.folder import RunFolder
+from ltood.evaluation.order import require_class_orders
 from ltood.evaluation.pipeline import evaluate_model, network_of, request_of, require_evaluable
 from ltood.evaluation.results import Results
 from ltood.evaluation.score import Options
+from ltood.extraction.network import Network
 from ltood.methods import Method
+from ltood.models.checkpoints import save_classifier, write_torch
 from ltood.models.classifier import Classifier
 from ltood.reporting.publish import publish
 
@@ -117,9 +120,14 @@ class OODEvaluation(Callback):
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.model.provenance.method == "unknown":
             self.model.provenance = replace(self.model.provenance, method=type(pl_module).__name__)
-        checkpoint = pl_module.final_checkpoint() if isinstance(pl_module, Method) else None
         with off_the_clock(trainer):
-            evaluate_model(self.model, self.splits, self.options, self.folder, self.workers, checkpoint)
+            if trainer.is_global_zero:  # the model is saved first, so that a failure afterwards costs no training
+                if isinstance(pl_module, Method):
+                    write_torch(pl_module.final_checkpoint(), self.folder.model_file)
+                elif self.model.architecture:
+                    save_classifier(self.model, self.folder.model_file)
+                require_class_orders(Network(self.model), self.splits)
+            evaluate_model(self.model, self.splits, self.options, self.folder, self.workers)
             if trainer.is_global_zero:
                 self.results = self.folder.results
                 publish(self.folder, trainer.loggers, trainer.global_step)

@@ -26,8 +26,9 @@ class TrainingProgress(ProgressBar):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics
-        shown = {key: f"{metrics[key]:.3g}" for key in ("train/loss", "val/accuracy") if key in metrics}
-        self.bar.set_postfix({"epoch": trainer.current_epoch + 1, **shown}, refresh=False)
+        shown = {"epoch": str(trainer.current_epoch + 1)}
+        shown |= {key: f"{metrics[key]:.3g}" for key in ("train/loss", "val/accuracy") if key in metrics}
+        self.bar.set_postfix(shown, refresh=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.close()

@@ -23,7 +23,7 @@ from ltood.evaluation.pipeline import request_of, require_evaluable, score_and_w
 from ltood.evaluation.protocol import NOTHING_HELD_OUT
 from ltood.evaluation.write import write_bank
 from ltood.extraction.network import Network
-from ltood.models.checkpoints import load_classifier
+from ltood.models.checkpoints import load_classifier, save_classifier
 from ltood.models.classifier import Classifier
 from ltood.models.provenance import Provenance
 from ltood.models.weightfiles import public_url
@@ -117,6 +117,8 @@ def main(args: list[str]) -> None:
             require_class_orders(Network(model.to(device)), splits)
             lifecycle.announce(splits)
             lifecycle.begin(folder, config, loggers, model.provenance.method, splits.name)
+            if is_first_process():
+                save_classifier(model, folder.model_file)
             note(f"Evaluating on {hardware(fabric)}.")
             lifecycle.evaluate_trained(cli, fabric, model, splits, loggers)
         elif is_first_process():

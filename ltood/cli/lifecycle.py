@@ -60,7 +60,7 @@ def evaluate_trained(cli: RunCLI, fabric: Fabric, model: Classifier, splits: Spl
     fabric.launch()
     folder = cli.folder
     workers = cli.datamodule.workers_for(devices_a_node(fabric))
-    evaluate_model(model.to(fabric.device), splits, cli.options, folder, workers, is_order_checked=True)
+    evaluate_model(model.to(fabric.device), splits, cli.options, folder, workers)
     if fabric.is_global_zero:
         publish(folder, loggers, 0)
     processes.from_first(None)

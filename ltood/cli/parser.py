@@ -31,6 +31,7 @@ class RunCLI(LightningCLI):
 
     model: Method
     datamodule: LongTailData
+    began_in_format1 = False  # whether version 0.1.0 began the run in the output folder
 
     def __init__(self, command: str, args: list[str]) -> None:
         _quieten_lightning()
@@ -72,6 +73,7 @@ class RunCLI(LightningCLI):
         self.config["plugin"] = [str(file) for file in self.plugin_files] or None  # every one that was named
         stored = self.folder.read_config() if self.config["output"] else None
         if stored and format1.is_format1(stored):
+            self.began_in_format1 = True
             format1.keep_old_defaults(self.config, stored)
 
     def instantiate_classes(self) -> None:
@@ -86,6 +88,8 @@ class RunCLI(LightningCLI):
         """The whole config as plain values, fit to be run again from any folder."""
         values = yaml.safe_load(self.parser.dump(config or self.config, skip_unset=False, format="yaml"))
         values["data"]["root"] = str(Path(values["data"]["root"]).expanduser().resolve())
+        if self.began_in_format1 and not values["plugin"]:
+            del values["plugin"]  # it stays a format 1 config, so that it keeps its defaults at every resume
         return values
 
     @property

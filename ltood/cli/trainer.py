@@ -64,6 +64,8 @@ def _require_supported(options: Options, accelerator: Any) -> None:
         "trainer.precision 16-mixed needs a GPU; on a CPU use bf16-mixed or 32-true",
     )
     require(0 not in (options["max_epochs"], options["max_steps"]), "trainer.max_epochs and max_steps cannot be 0")
+    for limit in ("limit_test_batches", "limit_predict_batches"):
+        require(options[limit] is None, f"trainer.{limit} has no effect on the evaluation; give the source a `limit`")
     require(options["limit_train_batches"] != 0, "trainer.limit_train_batches cannot be 0")
 
 

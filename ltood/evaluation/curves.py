@@ -1,5 +1,7 @@
 """A quick evaluation on validation data, for curves while a model trains."""
 
+import numpy as np
+
 from ltood.data.splits import Splits
 from ltood.evaluation.choice import preferred
 from ltood.evaluation.extract import head_of
@@ -18,7 +20,7 @@ def validation_aurocs(network: Network, splits: Splits, detectors: dict[str, Con
         train = network.embed(splits.train, logits=False) if outliers else None
         if val is None:
             return {}
-        point = {"val/accuracy": 100 * float((predictions(val) == val.labels).mean())}
+        point = {"val/accuracy": 100 * float(np.mean(predictions(val) == val.labels))}
         if train is None:
             return point
         scorer = Scorer(train, *head_of(network.model), network, network.device)

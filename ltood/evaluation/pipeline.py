@@ -1,7 +1,5 @@
 """Extract, score and write, one after another. The callback and `ltood evaluate` both call this."""
 
-from typing import Any
-
 import torch
 
 from ltood import processes
@@ -11,14 +9,12 @@ from ltood.errors import require
 from ltood.evaluation.bank import Bank
 from ltood.evaluation.extract import extract
 from ltood.evaluation.folder import RunFolder
-from ltood.evaluation.order import require_class_orders
 from ltood.evaluation.protocol import NOTHING_HELD_OUT
 from ltood.evaluation.record import evaluate_bank
 from ltood.evaluation.score import NO_TUNING_DATA, Options
 from ltood.evaluation.write import write_bank, write_evaluation, write_splits
 from ltood.extraction.inference import evaluating, first_ranks_buffers
 from ltood.extraction.network import Network
-from ltood.models.checkpoints import save_classifier, write_torch
 from ltood.models.classifier import Classifier
 
 
@@ -40,29 +36,12 @@ def network_of(model: Classifier, workers: int) -> Network:
     return Network(model, workers, caches=model.provenance.probe is not None)
 
 
-def evaluate_model(
-    model: Classifier,
-    splits: Splits,
-    options: Options,
-    folder: RunFolder,
-    workers: int,
-    checkpoint: dict[str, Any] | None = None,
-    is_order_checked: bool = False,
-) -> None:
-    """Every process calls this, and the first writes the folder.
-
-    The model is saved first, as `checkpoint` if that is given, so that a failure afterwards costs no training.
-    """
+def evaluate_model(model: Classifier, splits: Splits, options: Options, folder: RunFolder, workers: int) -> None:
+    """Every process calls this, and the first writes the folder."""
     network = network_of(model, workers)
     with evaluating(model, network.device), first_ranks_buffers(model):
         if processes.rank_and_size()[0] == 0:
-            if checkpoint:
-                write_torch(checkpoint, folder.model_file)
-            elif model.architecture and not folder.model_file.exists():
-                save_classifier(model, folder.model_file)
             write_splits(folder, splits)
-            if not is_order_checked:
-                require_class_orders(network, splits)
         if bank := extract(network, splits):
             write_bank(folder, bank, options.save_features)
             score_and_write(bank, options, folder, network.device, network)

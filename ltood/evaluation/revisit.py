@@ -27,7 +27,8 @@ def splits_of(folder: RunFolder, model: Classifier, root: Path | None = None, tr
     """With `training_only`, the OOD sets are not read and no image is checked."""
     section = data_config_of(folder, root)
     if training_only:
-        splits = LongTailData(**section | {"ood": None, "ood_val": None}).listed(request_of(model))
+        section.update(ood=None, ood_val=None)
+        splits = LongTailData(**section).listed(request_of(model))
         return replace(splits, train=replace(splits.train, bits=model.preprocessing.bits))
     is_format1 = began_in_format1(folder.results)  # that read ood_val only to tune, and kept the copies
     if is_format1 and not any(key.startswith("ood_val_") for key in folder.results["data"]["sizes"]):

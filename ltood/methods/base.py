@@ -416,8 +416,8 @@ class Method(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require("ltood" in checkpoint, "This is no checkpoint of an ltood method; try `ltood.load_classifier`")
-        saved = checkpoints.classifier_from_entry(checkpoint["ltood"]) if self._trainer is None else None
-        if saved is not None:  # load_from_checkpoint
+        if not hasattr(self, "classifier"):  # as in load_from_checkpoint
+            saved = checkpoints.classifier_from_entry(checkpoint["ltood"])
             self._adopt(saved, np.array(checkpoint.get("class_counts", [1] * saved.num_classes)))
             return
         provenance = Provenance(**checkpoint["ltood"]["provenance"])
@@ -446,26 +446,3 @@ def _plain(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-class ExposedMethod(Method):
-    """A method that trains on auxiliary outliers, unless it is told not to."""
-
-    def __init__(self, use_aux: bool = True, aux_pool: int | None = None, **kwargs: Any) -> None:
-        """Outlier exposure.
-
-        Args:
-            use_aux: False drops everything that touches auxiliary images.
-            aux_pool: Use only the first so many of data.aux.
-        """
-        super().__init__(**kwargs)
-        self.uses_aux = use_aux
-        self.aux_pool = aux_pool
-
-    @property
-    def title(self) -> str:
-        return super().title if self.uses_aux else f"{super().title}_no_oe"
-
-    def exposed(self, views: int, outliers: int) -> Needs:
-        """So many views of each image, and so many outliers for each unless `use_aux` is false."""
-        return Needs(views, outliers if self.uses_aux else 0)

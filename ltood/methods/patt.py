@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ltood import processes
 from ltood.data.augment import Augment
 from ltood.data.loaders import Batch
-from ltood.methods.base import ExposedMethod
+from ltood.methods.exposed import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision, uniformity
 from ltood.methods.stages import Stage, Timetable
 
