@@ -237,7 +237,8 @@ def set_max_pool(resnet: Any, name: str, present: bool) -> None:
 
 def _keep_resolution(model: Any, name: str) -> None:
     stem: Any = getattr(model, "stem", None)
-    if isinstance(model, timm.models.ResNet):
+    is_resnet = isinstance(model, timm.models.ResNet)
+    if is_resnet:
         stem = model.conv1
         if isinstance(stem, nn.Conv2d):
             stem = model.conv1 = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)

@@ -23,16 +23,9 @@ class Output(NamedTuple):
     midlevel: Tensor | None = None  # each channel's mean and deviation in the last stage but one
     outlier_score: Tensor | None = None  # from a head that has its own; larger is more OOD
 
-    def extras(self) -> dict[str, Tensor | None]:
-        """What `Detector.score` takes besides the features."""
-        return {"logits": self.logits, "midlevel": self.midlevel, "outlier_score": self.outlier_score}
-
     def named(self) -> dict[str, Tensor]:
         """The outputs that this network has, by name. A detector declares which of them it reads."""
         return {name: value for name, value in self._asdict().items() if value is not None}
-
-    def to(self, device: torch.device | str) -> "Output":
-        return Output._make(None if part is None else part.to(device) for part in self)
 
 
 @dataclass

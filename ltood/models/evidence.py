@@ -160,7 +160,9 @@ def _contradicting(stated: Fit, ranking: Ranking, basis: Basis) -> str | None:
         return name
     if best.misfit <= _LOOSE and _is_far_behind(stated, best):
         return name
-    return _commonest_near(ranking) if stated.gap >= _GROSS_GAP and basis is not Basis.PUBLISHED else None
+    # On images of quite another kind, such as line drawings, a rival can come near by chance, but fits no better.
+    is_gross = stated.gap >= _GROSS_GAP and stated.misfit >= 3 * best.misfit
+    return _commonest_near(ranking) if is_gross and basis is not Basis.PUBLISHED else None
 
 
 def _is_far_behind(fit: Fit, rival: Fit) -> bool:

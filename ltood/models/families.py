@@ -18,7 +18,7 @@ MARKERS = (
 )
 SMALL = NETWORKS.keys() - {"narrow"}  # the backbones of ltood's own that are recognised
 _STANDARD_WIDTHS = [64, 128, 256, 512]
-_STANDARD_RESNETS = {  # by their blocks, and whether those are bottlenecks
+_STANDARD_RESNETS: dict[tuple[tuple[int, ...], bool], str] = {  # by their blocks, and whether those are bottlenecks
     ((2, 2, 2, 2), False): "resnet18",
     ((3, 4, 6, 3), False): "resnet34",
     ((3, 4, 6, 3), True): "resnet50",

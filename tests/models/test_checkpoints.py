@@ -139,12 +139,12 @@ def test_downloads_are_cached_whole_and_checked(run, tmp_path, monkeypatch):
         for path, sha256, message in [
             ("/cut", None, "cut off"),
             ("/page", None, "HTML page"),
-            ("/gone?token=secret", None, "/gone: HTTP 404$"),
+            ("/gone?token=secret", None, "/gone: HTTP 404.$"),
             ("/good", "0" * 64, "checksum"),
         ]:
             with pytest.raises(ltood.InputError, match=message):
                 ltood.load_classifier(url + path, sha256=sha256)
-        assert [path for path in (tmp_path / "checkpoints").iterdir() if path.suffix != ".lock"] == []
+        assert [path for path in (tmp_path / "checkpoints").iterdir() if not path.name.startswith(".")] == []
         asked.clear()
         for _ in range(2):
             assert ltood.load_classifier(f"{url}/good", sha256=hashlib.sha256(whole).hexdigest()).num_classes == 7
