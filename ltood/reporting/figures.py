@@ -90,6 +90,12 @@ def _rejection(label: str, scores: Scores, threshold: float) -> Chart:
     return Chart("rejection", "Rejection against class size", caption, figure)
 
 
+def _varies(values: list[float | None]) -> bool:
+    """Features that are scaled to one length differ only by rounding, which is not worth a chart."""
+    known = [value for value in values if value is not None]
+    return bool(known) and not np.allclose(known, known[0], rtol=1e-4, atol=0)
+
+
 def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
     charts = []
     ratio = geometry["radius"]["tail_head_ratio"]
@@ -102,7 +108,7 @@ def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
         ),
         ("radius", "Feature radius", "Mean feature length", f"Few-shot over many-shot: {ratio:.2f}." if ratio else ""),
     ):
-        if geometry[key]:
+        if geometry[key] and _varies(geometry[key]["classes"]):
             figure, axes = new_axes("Training images in the class", unit)
             _by_class_size(axes, geometry[key]["classes"], counts)
             charts.append(Chart(key, title, caption, figure))

@@ -94,9 +94,9 @@ def calibration(results: Results) -> str:
 
 
 def worst_classes(data: DataRecord, point: OperatingPoint, most: int | None = None) -> str:
-    """Such as `pear 40% of 10, plum 8% of 25`."""
+    """Such as `pear (40% of 10), plum (8% of 25)`."""
     worst = point["worst_classes"][:most]
-    named = [f"{class_name(data, one['label'])} {one['rejected']:.0f}% of {one['images']:,}" for one in worst]
+    named = [f"{class_name(data, one['label'])} ({one['rejected']:.0f}% of {one['images']:,})" for one in worst]
     return ", ".join(named) or "none"
 
 

@@ -184,6 +184,8 @@ def detector_table(group: SeedGroup) -> Table | None:
         f"{group.name}, in percent. The means over the OOD sets are followed by the AUROC on each set and for groups "
         f"of ID classes, with the number of images. {sentences.sizes(group.first)} {FPR95}; {FPR95_ID}."
     )
+    if any(group.figure(name, "oscr") for name in group.detectors):
+        caption += " OSCR is like AUROC, but an accepted ID image counts only if its class is right."
     return Table(caption, *from_columns(columns), notices.verdicts([group]), notices.cautions([group]))
 
 

@@ -74,7 +74,7 @@ def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no
     expected = {"verdict": "Nothing separates.", "data/copies_left_out": 305, "stopped_early": True}
     expected |= {"default/detector": "msp", "default/auroc": 71.5, "msp/estimate/auroc": 87, "data/images/test": 354}
     assert {key: summary.get(key) for key in expected} == expected
-    assert "Near chance." in summary["warnings"] and summary["default/worst_classes"].startswith("kiwi 15% of 52")
+    assert "Near chance." in summary["warnings"] and summary["default/worst_classes"].startswith("kiwi (15% of 52)")
     assert [summary[table]["nrows"] for table in ("results", "classes", "keep", "confusions")] == [2, 7, 5, 1]
     assert json.loads(run.config)["method"]["value"] == "pc_erm (stopped early at step 9 of 80)"
     assert run.curve("cost/device_hours") == [0.01] and run.curve("best/auroc") == [71.5]
