@@ -122,4 +122,6 @@ def _quieten_lightning() -> None:
     logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel(logging.INFO)
     warnings.filterwarnings("ignore", r".*(LeafSpec|exists and is not empty|find_unused_parameters|sync_dist=True)")
     warnings.filterwarnings("ignore", r".*(smaller than the logging interval|across ranks is zero|have no logger)")
-    warnings.filterwarnings("ignore", r".*GPU available but not used", PossibleUserWarning)
+    warnings.filterwarnings(
+        "ignore", r".*(GPU available but not used|The `srun` command is available)", PossibleUserWarning
+    )

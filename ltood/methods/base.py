@@ -342,9 +342,9 @@ class Method(LightningModule):
         if not self._loss_count:  # resumed from a checkpoint at this epoch's very end
             return
         lr = getattr(self, "_last_lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-        point = {"train/loss": self.mean_loss(), "train/lr": lr, "epoch": self.current_epoch + 1}
-        self.log_dict({key: float(value) for key, value in point.items()})
-        self.classifier.provenance = self.classifier.provenance.with_point(point)
+        point = {"train/loss": self.mean_loss(), "train/lr": lr}
+        self.log_dict(point)
+        self.classifier.provenance = self.classifier.provenance.with_point(point | {"epoch": self.current_epoch + 1})
         self._loss_sum = torch.zeros_like(self._loss_sum)
         self._loss_count = 0
 
