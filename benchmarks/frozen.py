@@ -58,9 +58,8 @@ def main() -> None:
     count = results["data"]["sizes"]["train"]
     bare = count * bare_seconds_an_image(results["settings"]["model.backbone"], size)
     print(f"{count:,} images on {results['cost']['device_name']}: bare forward passes {bare:.1f} s")
-    print(
-        f"first run {first:.1f} s, {first / bare:.2f} times that; second run {second:.1f} s, {second / first:.3f} of the first"
-    )
+    print(f"first run {first:.1f} s, {first / bare:.2f} times that")
+    print(f"second run {second:.1f} s, {second / first:.3f} of the first")
 
 
 if __name__ == "__main__":
