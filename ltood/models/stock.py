@@ -150,7 +150,7 @@ def read_named(tensors: State, named: Named, request: Request) -> Reading:
     if named.library in ("timm", "torchvision"):
         _check_against_whole_model(classifier, architecture)
     if has_no_stock:
-        return Reading(classifier, name, Basis.NONE, size_is_assumed=True)
+        return Reading(classifier, named.library, Basis.NONE, size_is_assumed=True)
     # timm copies the stock weights' normalisation into a config.json, whatever the training used.
     return Reading(classifier, named.library, Basis.FORMAT)
 

@@ -2,7 +2,7 @@
 
 Training scripts keep more than tensors in their files. NumPy arrays and `argparse.Namespace` are rebuilt, as they are
 plain data. Any other object is read as an empty stand-in, so its class is never imported. A file that asks for a
-function to be called is refused, and so is a whole pickled model, which cannot be used without its code.
+function to be called is refused, and so is one that has only a whole pickled model, which needs its code.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from ltood.models.state import flatten
 
 _NUMPY_FUNCTIONS = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
 _PLAIN_DATA: list[Any] = [
@@ -62,7 +64,7 @@ def load(file: Path) -> Any:
     stand_ins = [_stand_in(name) for name in names if not name.startswith(rebuilt)]
     with torch.serialization.safe_globals([*_PLAIN_DATA, *stand_ins]), warnings.catch_warnings(action="ignore"):
         content = torch.load(file, map_location="cpu", weights_only=True)
-    for part in (content, *(content.values() if isinstance(content, dict) else ())):
-        if isinstance(part, OrderedDict) and getattr(part, "_modules", None):
-            raise pickle.UnpicklingError("GLOBAL torch.nn.Module is a whole model")
+    parts = [content, *(content.values() if isinstance(content, dict) else ())]
+    if any(isinstance(part, OrderedDict) and hasattr(part, "_modules") for part in parts) and not flatten(content):
+        raise pickle.UnpicklingError("GLOBAL torch.nn.Module is a whole model")
     return content

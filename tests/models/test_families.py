@@ -122,10 +122,18 @@ def test_prefixes_losses_and_other_objects_beside_the_weights(tmp_path):
         "state_dict": losses | under("net._orig_mod.", theirs),
         "args": argparse.Namespace(model="mine", data=Path("/data"), counts=np.arange(5)),
         "hyper_parameters": AttributeDict(settings=Settings(), day=datetime.date(2024, 1, 1)),
+        "model": nn.Sequential(nn.Linear(2, 2)),
         "names": np.array(["a", "b"]),
         "optimizer": torch.optim.Adam(theirs.parameters()).state_dict(),
     }
     assert_gives(load(tmp_path, content, preprocessing=QUARTER), theirs)
+
+
+def test_arguments_and_paths_in_torchs_older_container(tmp_path):
+    theirs = seasoned(ResNet(head=nn.Linear(32, 5)))
+    content = {"model": theirs.state_dict(), "opt": argparse.Namespace(data=Path("/data"), counts=np.arange(5))}
+    torch.save(content, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    assert_gives(ltood.load_classifier(tmp_path / "old.pth", preprocessing=QUARTER), theirs)
 
 
 def test_a_whole_pickled_model_is_refused(tmp_path):
