@@ -12,11 +12,12 @@ from torch import nn
 from ltood import files
 from ltood.downloads import public_url
 from ltood.errors import InputError, require, unknown
-from ltood.models import backbones, baselines, custom, evidence, families, hub, state, stock, weightfiles
+from ltood.models import backbones, baselines, custom, evidence, hub, state, weightfiles
 from ltood.models.classifier import Architecture, Classifier
-from ltood.models.last_layer import OWN_NETWORK, HeadChoice
+from ltood.models.foreign import read_foreign
+from ltood.models.last_layer import HeadChoice
 from ltood.models.provenance import Progress, Provenance
-from ltood.models.reading import Reading, Request, with_provenance
+from ltood.models.reading import Request, with_provenance
 from ltood.preprocessing import Preprocessing
 
 FORMAT = 2
@@ -120,16 +121,16 @@ def load_classifier(
         **_preprocessing_fields(preprocessing),
     )
     if isinstance(path, Classifier):
-        _refuse_options(request, "A Classifier has its own backbone and preprocessing")
+        request.refuse_others("A Classifier has its own backbone and preprocessing")
         return path.eval()
-    source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path))
+    source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path), network is not None)
     content = None if isinstance(path, nn.Module) else _open(source, sha256)
     shown = public_url(source) if weightfiles.is_url(source) else source
     try:
         if request.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
             return _read_own(content, request, network)
         with torch.random.fork_rng(devices=[]):  # building draws initial weights
-            reading = _read_foreign(source, content, request, path if isinstance(path, nn.Module) else network)
+            reading = read_foreign(source, content, request, path if isinstance(path, nn.Module) else network)
         found = evidence.settle(reading, request, images)
     except InputError as error:
         raise InputError(f"{shown}: {error}") from error
@@ -163,7 +164,7 @@ def _preprocessing_fields(preprocessing: dict[str, Any] | Preprocessing | str | 
     return {"overrides": overrides, "auto": bool(automatic), "check": check}
 
 
-def _locate(source: str) -> str:
+def _locate(source: str, has_network: bool) -> str:
     """A URL, the path of a file or of a transformers folder, or a model's canonical name."""
     if weightfiles.is_url(source):
         return source
@@ -173,11 +174,16 @@ def _locate(source: str) -> str:
         is_path = source.lower().endswith(weightfiles.SUFFIXES) or (Path(name).parent.is_dir() and "/" in name)
         is_name = backbones.is_timms(name) or hub.is_hub_name(name) or source.startswith("timm:")
         return name if is_name and not is_path else str(path)
-    folder = path if path.is_dir() else path.parent
-    is_hub_layout = not (path / "model.ckpt").exists() if path.is_dir() else path.name in weightfiles.HUB_NAMES
-    if is_hub_layout and (folder / "config.json").is_file() and hub.is_transformers(hub.read_config(str(folder))):
+    folder = path.parent if path.name in weightfiles.HUB_NAMES else path
+    if not has_network and _is_transformers_folder(folder):
         return str(folder)
     return str(weightfiles.file_in(path) if path.is_dir() else path)
+
+
+def _is_transformers_folder(folder: Path) -> bool:
+    names = [*weightfiles.HUB_NAMES, *(f"{name}.index.json" for name in weightfiles.HUB_NAMES)]  # whole, or in shards
+    is_hub_layout = (folder / "config.json").is_file() and any((folder / name).is_file() for name in names)
+    return is_hub_layout and hub.is_transformers(hub.read_config(str(folder)))
 
 
 def _open(source: str, sha256: str | None) -> Any:
@@ -194,24 +200,10 @@ def _open(source: str, sha256: str | None) -> Any:
     return None if path.is_dir() else weightfiles.read_weights(path)
 
 
-def _refuse_options(request: Request, reason: str, *allowed: str) -> None:
-    """An option that would have no effect is an error, so that nobody believes that it had one."""
-    given = {
-        "backbone": request.backbone,
-        "preprocessing": request.overrides,
-        "weights": request.weights,
-        "head": request.head != HeadChoice(),
-        "stem": request.stem,
-        "network_args": request.network_args,
-    }
-    unused = [f"--{name}" for name, value in given.items() if value and name not in allowed]
-    require(not unused, f"{reason}; leave out {' and '.join(unused)}")
-
-
 def _read_own(content: Any, request: Request, network: custom.Network | None) -> Classifier:
     require(isinstance(content, dict) and {"ltood", "state_dict"} <= content.keys(), "it is not ltood's own checkpoint")
     require(request.format in (None, "ltood"), f"it is ltood's own checkpoint, not {request.format}'s")
-    _refuse_options(request, "it records its own backbone and preprocessing", *(["network_args"] if network else []))
+    request.refuse_others("it records its own backbone and preprocessing", *(["network_args"] if network else []))
     with torch.random.fork_rng(devices=[]):
         classifier = classifier_from_entry(content["ltood"], network, request.network_args)
     if content["ltood"]["format"] == 1 and "global_step" in content:
@@ -219,91 +211,3 @@ def _read_own(content: Any, request: Request, network: custom.Network | None) ->
     own = {key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)}
     state.load_exactly(classifier, own)
     return classifier.eval()
-
-
-def _read_foreign(source: str, content: Any, request: Request, network: custom.Network | None) -> Reading:
-    if content is None and not isinstance(network, nn.Module):
-        require(network is None, "--network needs the file of the weights, and this is a whole model")
-        return _read_from_library(source, request)
-    tensors = None if content is None else state.flatten(content)
-    require(tensors is None or tensors, "it holds no state dict")
-    if network is not None:
-        require(request.format is None, "--network builds the whole model; leave out --format")
-        allowed = ["preprocessing", "network_args", *([] if tensors is None else ["weights"])]
-        _refuse_options(request, "the network's own code is the whole model", *allowed)
-        return custom.read_custom(network, tensors, request)
-    assert tensors is not None
-    require(request.format != "transformers", "give the folder that has its config.json and preprocessor_config.json")
-    if request.format not in baselines.LAYOUTS and (named := _named(source, content, tensors, request)):
-        return stock.read_named(tensors, named, request)
-    _refuse_options(request, "the keys decide the network", "preprocessing", "weights", "head", "stem", "backbone")
-    return _read_by_keys(tensors, request)
-
-
-def _read_from_library(source: str, request: Request) -> Reading:
-    config = None if backbones.is_timms(source) else hub.read_config(source)
-    library = "timm" if config is None or hub.is_timms(config) else "transformers"
-    require(request.format in (None, library), f"it is a model of {library}, not of {request.format}")
-    _refuse_options(request, f"{library} knows its network", "preprocessing")
-    if library == "timm":
-        return stock.read_pretrained_timm(source, request)
-    assert config is not None
-    require(hub.is_transformers(config), "its config.json is neither timm's nor transformers'; download its weights")
-    return stock.read_transformers(source, config, request)
-
-
-def _named(source: str, content: Any, tensors: state.State, request: Request) -> stock.Named | None:
-    """The backbone, if the user, a config.json or a training script's arguments name it."""
-    file = Path(source)
-    recorded = stock.named_by_arguments(content)
-    if file.name in weightfiles.HUB_NAMES and (file.parent / "config.json").is_file():
-        config = hub.read_config(str(file.parent))
-        recorded = stock.named_by_config(config) if hub.is_timms(config) else None
-    name = request.backbone
-    if name is None:
-        return recorded
-    if request.format == "torchvision":
-        name = backbones.canonical_name(backbones.TORCHVISION + name.removeprefix(backbones.TORCHVISION))
-    if recorded and name in (recorded.name, recorded.name.partition(".")[0]):
-        return recorded
-    if backbones.is_on_hub(name):
-        config = hub.read_config(name)
-        require(
-            hub.is_timms(config), f"to read weights of {name}, save the model with save_pretrained, and give the folder"
-        )
-        return replace(stock.named_by_config(config), classes=None)
-    if name in families.SMALL and not request.network_args and state.roots(tensors, families.MARKERS):
-        return None  # the keys say more than the name: the widths, and the kind of shortcut
-    return stock.Named(name, classes=recorded.classes if recorded else None)
-
-
-def _read_by_keys(tensors: state.State, request: Request) -> Reading:
-    found = state.roots(tensors, [*families.MARKERS, *stock.FAMILIES])
-    require(
-        found,
-        f"its {len(tensors)} keys ({state.some(tensors)}) fit no known format. For a timm or torchvision model, give "
-        f"--backbone NAME. For any other: {OWN_NETWORK}",
-    )
-    located = state.locate(tensors, found, request.weights)
-    if not located.inside.keys() & set(families.MARKERS):
-        named = stock.named_by_keys(located.inside)
-        require(request.format in (None, named.library), f"its keys are those of {named.library}, not {request.format}")
-        return stock.read_named(tensors, named, request)
-    network = families.recognise(located.inside)
-    require(
-        request.backbone in (None, network.name) or request.backbone == "cifar_resnet",
-        f"its keys are those of a {network.name}, not of a {request.backbone}",
-    )
-    name = request.format or _only_candidate(baselines.candidates(located, network))
-    if name not in baselines.LAYOUTS:
-        return stock.read_named(tensors, stock.named_resnet(network, name), request)
-    marked = baselines.marked(located, network)
-    is_right = not marked or name in (*marked, baselines.PLAIN) or (marked == ["oe"] and name == "openood")
-    require(is_right, f"its keys are those of {' or '.join(marked)}, not {name}")
-    return baselines.read_baseline(located, network, name, request)
-
-
-def _only_candidate(found: list[str]) -> str:
-    differ = "the head that was trained (linear or aux_linear)" if "pascl_aux" in found else "preprocessing"
-    require(len(found) == 1, f"its keys fit {' and '.join(found)}, which differ in {differ}. Choose with --format.")
-    return found[0]

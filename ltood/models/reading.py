@@ -41,6 +41,19 @@ class Request:
     def states_normalisation(self) -> bool:
         return {"mean", "std"} <= self.overrides.keys()
 
+    def refuse_others(self, reason: str, *allowed: str) -> None:
+        """An option that would have no effect is an error, so that nobody believes that it had one."""
+        given = {
+            "backbone": self.backbone,
+            "preprocessing": self.overrides,
+            "weights": self.weights,
+            "head": self.head != HeadChoice(),
+            "stem": self.stem,
+            "network_args": self.network_args,
+        }
+        unused = [f"--{name}" for name, value in given.items() if value and name not in allowed]
+        require(not unused, f"{reason}; leave out {' and '.join(unused)}")
+
 
 @dataclass(frozen=True)
 class Reading:

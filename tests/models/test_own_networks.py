@@ -106,7 +106,7 @@ def test_a_network_file_is_imported_only_when_it_is_named(tmp_path):
     content = {"state_dict": {f"model.{key}": value for key, value in theirs.state_dict().items()}}
     for options, message in [
         ({"network": network, "preprocessing": SMALL}, "wrong shape.*--network_args"),
-        ({"network": network + "s"}, "'Nets'. Known: Net"),
+        ({"network": network + "s"}, "Did you mean 'Net'"),
         ({"network": network, "network_args": {"classes": 3}}, "cannot take RGB images of 32 pixels.*size"),
         ({"network": network, "network_args": {"classes": 3}, "preprocessing": {"size": 16}}, "no trained BatchNorm"),
     ]:
