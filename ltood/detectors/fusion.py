@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ltood.detectors.base import Detector
 from ltood.detectors.errors import need
-from ltood.detectors.linalg import CHUNK, ClassStatistics, energy, squared_distances, unit, whitening
-from ltood.detectors.mahalanobis import NO_COVARIANCE
+from ltood.detectors.left_out import hpm_metric, left_out, log_distance, standardisation
+from ltood.detectors.linalg import energy, squared_distances, unit
 from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training
 from ltood.errors import require
@@ -52,19 +52,19 @@ class Fusion(Detector):
         )
         logits = training.logits
         statistics = training.statistics(on_sphere=True)
-        self.whiten, self.centres = _metric(statistics, RIDGE)
-        distances, cosines = _left_out(statistics, self.whiten, self.centres)
-        columns = [_log(distances), energy(logits)]
+        self.whiten, self.centres = hpm_metric(statistics, RIDGE)
+        distances, cosines = left_out(statistics, self.whiten, self.centres)
+        columns = [log_distance(distances), energy(logits)]
         if self.midlevel_weight:
             middle = training.statistics(on_sphere=True, of="midlevel")
-            self.mid_whiten, self.mid_centres = _metric(middle, MIDLEVEL_RIDGE)
-            columns.append(_log(_left_out(middle, self.mid_whiten, self.mid_centres)[0]))
+            self.mid_whiten, self.mid_centres = hpm_metric(middle, MIDLEVEL_RIDGE)
+            columns.append(log_distance(left_out(middle, self.mid_whiten, self.mid_centres)[0]))
 
         usable = statistics.counts[statistics.index] > 1  # left out, the image of a one-image class has no class
         terms = torch.stack(columns, 1)[usable]
         angles = _log_angle(cosines[usable])
-        self.mean, self.scale = _standardisation(terms)
-        self.cosine_mean, self.cosine_scale = _standardisation(angles)
+        self.mean, self.scale = standardisation(terms)
+        self.cosine_mean, self.cosine_scale = standardisation(angles)
         z = (terms - self.mean) * self.scale
         blend = z[:, 0] + self.energy_weight * z[:, 1]
         self.spread = (blend + self.cosine_weight * (angles - self.cosine_mean) * self.cosine_scale).std()
@@ -77,7 +77,7 @@ class Fusion(Detector):
     def forward(self, features: Tensor, logits: Tensor, midlevel: Tensor | None = None) -> Tensor:
         whitened = unit(features.double()) @ self.whiten
         distance, nearest = squared_distances(whitened, self.centres).min(1)
-        blend = self._standard(0, _log(distance))
+        blend = self._standard(0, log_distance(distance))
         blend = blend + self.energy_weight * self._standard(1, energy(logits))
         if self.cosine_weight:
             origin = self.centres.mean(0)
@@ -86,7 +86,7 @@ class Fusion(Detector):
         if midlevel is None or not self.midlevel_weight:
             return blend / self.spread
         distance, mid_nearest = squared_distances(unit(midlevel.double()) @ self.mid_whiten, self.mid_centres).min(1)
-        middle = self._standard(2, _log(distance))
+        middle = self._standard(2, log_distance(distance))
         if self.by_class:
             guesses = torch.stack([logits.argmax(1), self.classes[nearest], self.classes[mid_nearest]])
             middle = ((middle - self.class_mean[guesses]) / self.class_deviation[guesses]).mean(0)
@@ -96,25 +96,8 @@ class Fusion(Detector):
         return (values - self.mean[column]) * self.scale[column]
 
 
-def _log(distances: Tensor) -> Tensor:
-    return distances.clamp(min=1e-3).log()
-
-
 def _log_angle(cosines: Tensor) -> Tensor:
     return (1 - cosines).clamp(min=1e-6).log()
-
-
-def _metric(statistics: ClassStatistics, relative_ridge: float) -> tuple[Tensor, Tensor]:
-    """HPM's whitening matrix, and the whitened class means."""
-    need(statistics.mean_variance > 0, NO_COVARIANCE)
-    whiten = whitening(*statistics.pooled_spectrum, relative_ridge * statistics.mean_variance)
-    return whiten, statistics.means @ whiten
-
-
-def _standardisation(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of each column, and the factor that gives it deviation 1; a constant column's is 0."""
-    deviation = values.std(0)
-    return values.mean(0), torch.where(deviation > 1e-9, 1 / deviation, 0)
 
 
 def _by_class(z: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -123,39 +106,3 @@ def _by_class(z: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     mean = z.new_zeros(classes).index_add_(0, labels, z) / counts
     squares = z.new_full((classes,), PRIOR_IMAGES).index_add_(0, labels, (z - mean[labels]).square())
     return mean, (squares / counts).sqrt()
-
-
-def _left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    """Each training image's least distance and largest cosine, had it no part in its class's mean or in the scatter.
-
-    With few images for the width, a fitted image scores far lower than a new one, and all alike. Leaving out an image
-    with the whitened residual `r` moves its class's mean by `-r / (n - 1)`, and by Sherman and Morrison's formula it
-    turns the inner product `a.b` into `a.b + gain (r.a) (r.b)`.
-    """
-    origin = centres.mean(0)
-    means = centres - origin
-    products = means @ means.T
-    distances = []
-    cosines = []
-    for chunk, index in zip(statistics.features.split(CHUNK), statistics.index.split(CHUNK), strict=True):
-        own = index[:, None]
-        x = statistics.mapped(chunk) @ whiten - origin
-        r = x - means[index]
-        r_r = r.square().sum(1, keepdim=True)
-        r_x = (r * x).sum(1, keepdim=True)
-        shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
-        gain = 1 / (statistics.freedom / (1 + shift) - r_r)
-
-        x_mean = x @ means.T
-        r_mean = x_mean - products[index]
-        mean_mean = products.diagonal().expand_as(r_mean)
-        mean_mean = mean_mean.scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
-        x_mean.scatter_add_(1, own, -shift * r_x)
-        r_mean.scatter_add_(1, own, -shift * r_r)
-
-        x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
-        mean_mean += gain * r_mean.square()
-        x_mean += gain * r_x * r_mean
-        distances.append((x_x - 2 * x_mean + mean_mean).amin(1))
-        cosines.append((x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1))
-    return torch.cat(distances), torch.cat(cosines)

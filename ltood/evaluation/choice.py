@@ -13,7 +13,7 @@ from ltood.evaluation.metrics import auroc
 from ltood.evaluation.results import Estimate
 
 PREFERRED = ("fusion", "hpm")
-PREFERRED_ON_FROZEN = ("msp",)
+PREFERRED_ON_FROZEN = ("guarded_msp", "msp")
 PARTS = 5  # validation images are dealt into so many parts, whose AUROCs show the luck of the images
 FAR_SHARE = 0.2  # the weight of the made-up images in a detector's merit
 LEAST_LEAD = {"ood_val": 1.0, "classes left out": 2.0}  # leaving classes out flatters the distances

@@ -28,7 +28,7 @@ def score(detector, features=BANK["query_features"]):
 
 def test_the_registry_has_every_detector_that_the_papers_name():
     by_formula = {"odin", "gram", "nci", "relation", "weiper", "adascale", "nac"}
-    our_own = {"fusion", "encore_centred", "hpm_ratio", "relation_balanced"}
+    our_own = {"fusion", "encore_centred", "guarded_msp", "hpm_ratio", "relation_balanced"}
     assert set(ltood.list_detectors()) == {*EXPECTED, *by_formula, *our_own}
 
 
@@ -216,3 +216,12 @@ def test_nan_features_are_refused():
     bad[3, 3] = torch.nan
     with pytest.raises(ltood.InputError, match="NaN"):
         score(fit("hpm"), bad)
+
+
+def test_guarded_msp_is_msps_log_odds_until_an_image_is_far_from_every_class():
+    queries = torch.cat([BANK["query_features"], -BANK["query_features"][:8]])
+    confidence, log_hpm = -score(fit("msp"), queries), score(fit("hpm"), queries).log()
+    alarm = score(fit("guarded_msp"), queries) - ((1 - confidence) / confidence).log()
+    is_far = alarm > 0.01
+    assert is_far[-8:].all() and alarm[:32].abs().max() < 0.01 and log_hpm[is_far].min() > log_hpm[~is_far].max()
+    assert np.corrcoef(alarm[is_far], log_hpm[is_far])[0, 1] == pytest.approx(1)
