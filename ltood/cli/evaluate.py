@@ -15,6 +15,7 @@ from ltood.cli.parser import RunCLI
 from ltood.cli.trainer import hardware, make_fabric
 from ltood.data.loaders import EvalLoader
 from ltood.data.module import LongTailData
+from ltood.downloads import public_url
 from ltood.errors import require
 from ltood.evaluation.bankfile import load_bank
 from ltood.evaluation.folder import RunFolder
@@ -26,7 +27,6 @@ from ltood.extraction.network import Network
 from ltood.models.checkpoints import load_classifier, save_classifier
 from ltood.models.classifier import Classifier
 from ltood.models.provenance import Provenance
-from ltood.models.weightfiles import public_url
 from ltood.preprocessing import Preprocessing
 from ltood.progress import is_first_process, note
 from ltood.reporting.publish import publish
