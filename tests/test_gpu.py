@@ -1,0 +1,158 @@
+"""Every path that a GPU takes: on the real one if there is one, and otherwise on a stand-in that has CUDA's rules."""
+
+import csv
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+import torch._dynamo  # its import inspects torch.cuda, so it must come before the stand-in
+
+import ltood
+from ltood.cli.configs import shipped
+from ltood.data.streaming import in_workers
+from tests.stand_in_gpu import stand_in_gpu
+from tests.support import class_folders, ltood_in_process, results
+
+OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
+SMALL = ["--config", "demo", "--wandb.mode", "disabled", "--model.backbone_args", "{widths: [8, 16, 24]}"]
+SMALL += ["--data.ood", "{photos: {path: 'photos:test', limit: 40}}"]
+SMALL += ["--data.ood_val", "{photos: {path: 'photos:val', limit: 40}}"]
+BRIEF = ["--trainer.max_epochs", 2, "--trainer.limit_train_batches", 2, "--every_n_epochs", 0]
+HAS_GPU = torch.cuda.is_available()
+
+
+@contextmanager
+def on_gpu():
+    if HAS_GPU:
+        yield
+        return
+    with stand_in_gpu() as device:
+        try:
+            yield
+        finally:
+            assert not device.refusals, "\n\n".join(device.refusals)
+    assert device.calls, "nothing ran on the device"
+
+
+def finished(folder):
+    found = results(folder)
+    assert not [reason for reason in found["skipped"].values() if "it failed" in reason]
+    assert found["geometry"] is not None
+    return found
+
+
+def train(folder, *args):
+    with on_gpu():
+        assert ltood_in_process("train", *args, "--output", folder) == 0
+        assert finished(folder)["cost"]["device_name"] == torch.cuda.get_device_name()
+    return results(folder)
+
+
+@pytest.fixture(scope="module")
+def gpu_run(tmp_path_factory):
+    """With validation, curves, checkpoints and the default detectors."""
+    folder = tmp_path_factory.mktemp("gpu") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ltood.reporting.publish.write_report", lambda *args: None)
+        options = ["--trainer.max_epochs", 3, "--every_n_epochs", 3, "--checkpoint_seconds", 0.5]
+        train(folder, *SMALL, *options, "--model.augment", "{jitter: 0.5, greyscale: 0.1, cutout: 0.2}")
+    return folder
+
+
+REFUSED = {
+    "arithmetic": lambda gpu, cpu: gpu + cpu,
+    "a layer": lambda gpu, cpu: torch.nn.Linear(3, 2)(gpu),
+    "joining": lambda gpu, cpu: torch.cat([gpu * 2, cpu]),
+    "a view as an array": lambda gpu, cpu: gpu[1:].numpy(),
+    "numpy's own conversion": lambda gpu, cpu: np.asarray(gpu),
+    "the device's indices": lambda gpu, cpu: cpu[gpu.long()],
+    "a sum on the host": lambda gpu, cpu: torch.zeros(()).add_(gpu.sum()),
+    "the host's generator": lambda gpu, cpu: torch.rand(3, device=gpu.device, generator=torch.Generator()),
+    "a forked worker": lambda gpu, cpu: list(in_workers(lambda job: torch.ones(3).cuda(), [0, 1], 1, pin=False)),
+}
+
+
+@contextmanager
+def either_device():
+    """The next two tests hold the stand-in to the rules, and on a real GPU they hold the rules to CUDA."""
+    if HAS_GPU:
+        yield
+    else:
+        with stand_in_gpu():
+            yield
+
+
+@pytest.mark.parametrize("mistake", REFUSED)
+def test_the_device_refuses(mistake):
+    with either_device(), pytest.raises((RuntimeError, TypeError), match=r"(?i)cuda|device"):
+        REFUSED[mistake](torch.ones(3, device="cuda"), torch.ones(3))
+
+
+def test_the_device_allows_scalars_indices_and_copies_from_the_host():
+    with either_device():
+        cpu = torch.arange(3.0)
+        gpu = cpu.to("cuda").requires_grad_()
+        (gpu * torch.tensor(2.0))[torch.tensor([0, 2])].sum().backward()
+        assert gpu.grad.is_cuda and not cpu.is_cuda
+        cpu[:] = gpu.grad
+        assert cpu.numpy().tolist() == gpu.grad.cpu().numpy().tolist() == [2, 0, 2]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_every_method_trains_and_is_evaluated(overlay, tmp_path, no_report):
+    found = train(tmp_path, *SMALL, "--config", overlay, *BRIEF, "--detectors", "[hpm]")
+    assert found["method"] == overlay.removeprefix("methods/") and "val/accuracy" in found["history"][-1]
+
+
+def test_a_frozen_backbone_is_cross_validated_and_read_from_the_cache(tmp_path, no_report):
+    photos = class_folders(tmp_path / "photos", {"a": 12, "b": 8, "c": 6})
+    model = ["--model", "Frozen", "--model.backbone", "test_resnet", "--model.pretrained", "false"]
+    options = ["--model.image_size", 32, "--trainer.max_epochs", 1, "--data.train", photos, "--wandb.mode", "disabled"]
+    assert train(tmp_path / "a", *model, *options)["calibration"]["on"] == "cross-validation"
+    assert train(tmp_path / "b", *model, *options, "--detectors", "[hpm]")["cost"]["cached_images"] == 26
+
+
+def test_large_images_stream_through_forked_workers(tmp_path, no_report):
+    sets = [class_folders(tmp_path / name, {"a": 5, "b": 4}, seed, (90, 100)) for name, seed in (("x", 0), ("y", 50))]
+    data = ["--data.train", sets[0], "--data.test", sets[1], "--data.batch_size", 4, "--data.workers", 1]
+    model = ["--model.backbone", "test_resnet", "--model.image_size", 72, "--wandb.mode", "disabled"]
+    assert train(tmp_path / "run", *data, *model, *BRIEF, "--detectors", "[hpm]")["data"]["sizes"]["test"] == 9
+
+
+def test_a_training_resumes(tmp_path, no_report, monkeypatch):
+    args = [*SMALL, "--config", "methods/patt", *BRIEF, "--detectors", "[hpm]", "--checkpoint_seconds", 0]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ltood.methods.PATT.on_train_epoch_start", lambda self: 1 / (1 - self.current_epoch))
+        train(tmp_path, *args)
+    assert [point["epoch"] for point in train(tmp_path, *args)["history"]] == [1, 2]
+
+
+def test_every_detector_gives_the_cpus_figures(gpu_run, tmp_path, no_report):
+    options = ["--checkpoint", gpu_run, "--detectors", "all", "--wandb.mode", "disabled"]
+    with on_gpu():
+        assert ltood_in_process("evaluate", *options, "--output", tmp_path / "gpu") == 0
+    assert ltood_in_process("evaluate", *options, "--trainer.accelerator", "cpu", "--output", tmp_path / "cpu") == 0
+    gpu, cpu = (
+        {label: record["mean"]["auroc"] for label, record in finished(tmp_path / name)["detectors"].items()}
+        for name in ("gpu", "cpu")
+    )
+    assert len(cpu) > 30 and gpu == pytest.approx(cpu, abs=0.5)
+
+
+def test_extend_and_predict(gpu_run, tmp_path, no_report):
+    photos = class_folders(tmp_path / "photos", {"new": 6})
+    run = shutil.copytree(gpu_run, tmp_path / "run")
+    with on_gpu():
+        assert ltood_in_process("extend", run, "--detectors", "[odin, nac, vim]", "--data.ood.mine", photos) == 0
+        assert ltood_in_process("extend", run, "--data.ood.more", class_folders(tmp_path / "more", {"a": 3}, 9)) == 0
+        outputs = ["--output", tmp_path / "answers.csv", "--page", tmp_path / "page.html", "--keep", 50]
+        assert ltood_in_process("predict", run, photos, *outputs) == 0
+        predictors = {label: ltood.Predictor(run, label) for label in finished(run)["detectors"]}
+        scores = {label: [answer.score for answer in predictor(photos)] for label, predictor in predictors.items()}
+        assert all(predictor.device.type == "cuda" for predictor in predictors.values())
+    assert len(list(csv.DictReader((tmp_path / "answers.csv").read_text().splitlines()))) == 6
+    for label, found in scores.items():
+        expected = [answer.score for answer in ltood.Predictor(run, label, device="cpu")(photos)]
+        assert found == pytest.approx(expected, rel=0.01, abs=0.01), label
