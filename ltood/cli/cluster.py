@@ -1,8 +1,9 @@
-"""Processes: how many there are, and how a job ends without hanging."""
+"""Processes: how many there are, how they meet, and how a job ends without hanging."""
 
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -44,6 +45,30 @@ def require_launched(count: int) -> None:
         launched == count,
         f"The launcher started {launched} processes, but trainer.devices × trainer.num_nodes is {count}",
     )
+
+
+def _connect(strategy: Any) -> None:
+    """Start the job's other processes, unless a launcher has. All must come within the strategy's 30 minutes."""
+    if strategy.launcher is not None and processes.rank_and_size()[1] == 1:
+        strategy.launcher.launch(strategy.setup_environment)
+        processes.open_host_group()
+
+
+def meet_before_checks(strategy: Any) -> None:
+    """Checking a large data set can take longer than connecting may, so the processes connect first.
+
+    A process that nobody waits for yet checks first, so that bad input is refused once, before it starts the others.
+    """
+    if strategy.launcher is None:
+        return
+    if strategy.num_nodes > 1 or strategy.cluster_environment.creates_processes_externally:
+        _connect(strategy)
+
+
+def meet(strategy: Any) -> None:
+    """Wait until every process has passed its checks, for up to two days."""
+    _connect(strategy)
+    processes.wait_for_all()
 
 
 class EndOnSignals(Callback):
@@ -123,14 +148,29 @@ def job(strategy: Any) -> Iterator[None]:
         del os.environ[_LAUNCHER]
 
 
+def _fates(children: list[subprocess.Popen[bytes]]) -> Iterator[str]:
+    """How those of the processes that this one started have ended."""
+    deadline = time.monotonic() + 1  # a dying process closes its connections a moment before it has a status
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            status = child.wait(max(deadline - time.monotonic(), 0))
+            if status == -signal.SIGKILL:
+                yield f"process {child.pid} was killed by SIGKILL, as happens when a node runs out of memory"
+            elif status < 0:
+                yield f"process {child.pid} was ended by a signal ({signal.strsignal(-status)})"
+            elif status:
+                yield f"process {child.pid} ended with status {status}"
+
+
 def _leave(error: Exception, strategy: Any) -> None:
+    children = getattr(strategy.launcher, "procs", [])
     if isinstance(error, InputError):
         print(f"error: {error}", file=sys.stderr)
-    elif "by peer" in str(error):
-        print("error: another process of this job has stopped", file=sys.stderr)
+    elif "by peer" in str(error) or ("gloo" in str(error) and "Broken pipe" in str(error)):
+        print("; ".join(["error: another process of this job has stopped", *_fates(children)]), file=sys.stderr)
     else:
         traceback.print_exc()
     sys.stdout.flush()
-    for child in getattr(strategy.launcher, "procs", []):
+    for child in children:
         child.kill()
     os._exit(BAD_INPUT if isinstance(error, InputError) else 1)

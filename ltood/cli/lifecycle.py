@@ -25,6 +25,7 @@ from ltood.reporting.tracking import SafeWandbLogger
 def holding(folder: RunFolder, config: dict[str, Any], strategy: Any, loggers: list[Logger]) -> Iterator[None]:
     """The first process holds the run's folder and ends its W&B run."""
     with cluster.job(strategy), claimed(folder, config) if is_first_process() else nullcontext():
+        cluster.meet_before_checks(strategy)
         status = 1
         try:
             yield
@@ -57,6 +58,7 @@ def announce(splits: Splits) -> None:
 
 def evaluate_trained(cli: RunCLI, fabric: Fabric, model: Classifier, splits: Splits, loggers: list[Logger]) -> None:
     """Start the processes, and evaluate a model that needs no more training."""
+    cluster.meet(fabric.strategy)
     fabric.launch()
     folder = cli.folder
     workers = cli.datamodule.workers_for(devices_a_node(fabric))

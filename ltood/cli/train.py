@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 
 from ltood.callbacks import OODEvaluation, TrainingCost
 from ltood.callbacks.checkpoint import TimedCheckpoint
-from ltood.cli import format1, lifecycle
+from ltood.cli import cluster, format1, lifecycle
 from ltood.cli.parser import RunCLI
 from ltood.cli.trainer import hardware, make_fabric, make_trainer, process_count
 from ltood.data.identity import training_fingerprint
@@ -75,6 +75,7 @@ def main(args: list[str]) -> None:
                 f"{'Resuming' if resumes else 'Training'} {method.title} on {splits.name}: {len(splits.train):,} "
                 f"images in {splits.num_classes} classes, on {hardware(trainer)}, in {trainer.precision}."
             )
+            cluster.meet(trainer.strategy)
             trainer.fit(
                 method, datamodule=data, ckpt_path=folder.last_checkpoint if resumes else None, weights_only=True
             )

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
+from ltood import processes
 from tests.support import ROOT, TINY, ltood_in_process, numbers, python, results, started
 
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
@@ -29,6 +32,7 @@ def test_ddp_counts_each_image_once_and_evaluates_the_model_that_it_saves(tmp_pa
     assert status == 0, output
     found = results(tmp_path / "two")
     assert found["cost"]["devices"] == 2 and output.count("Report:") == 1
+    assert "strides" not in output
     assert found["data"]["sizes"] == found["data"]["sizes"] | {
         "train": 290,
         "test": 354,
@@ -81,6 +85,63 @@ def test_a_rank_leaves_if_the_first_was_killed_while_it_was_starting(tmp_path):
         job.kill()
         job.communicate(timeout=90)  # the pipe stays open as long as any rank lives
     assert not (tmp_path / "model.ckpt").exists()
+
+
+def with_a_second_process_that(change, command, *args, folder):
+    """Run `ltood COMMAND` on two processes, the second of which first runs the code `change`."""
+    script = folder / "job.py"
+    script.write_text(
+        "import os, ltood.cli, ltood.cli.lifecycle as lifecycle, ltood.methods as methods\n"
+        f"if os.environ.get('LOCAL_RANK') == '1':\n    {change}\nltood.cli.main()\n"
+    )
+    devices = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--wandb.mode", "disabled"]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    return python(script, command, *args, *devices, "--output", folder / "run", env=env)
+
+
+KILL = "os.kill(os.getpid(), 9)"
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_a_rank_that_is_killed_at_work_is_named(command, run, tmp_path):
+    """It must have connected before its checks end, or on a large data set the first would have timed out."""
+    change = f"methods.PCERM.on_train_epoch_end = lifecycle.evaluate_model = lambda *a, **k: {KILL}; "
+    change += "lifecycle.announce = lambda splits: print('processes:', lifecycle.processes.rank_and_size(), flush=True)"
+    args = TINY if command == "train" else ["--checkpoint", run]
+    status, output = with_a_second_process_that(change, command, *args, folder=tmp_path)
+    # The first process notices at its next collective, unless Lightning's watch, every five seconds, is quicker.
+    assert status != 0 and ("was killed by SIGKILL" in output or "terminated with code -9" in output), output
+    assert "processes: (1, 2)" in output
+    assert "Traceback" not in output and not (tmp_path / "run/results.json").exists()
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_a_rank_that_is_killed_where_no_collective_fails_is_named(command, run, tmp_path):
+    """NCCL's collectives only wait, as the first meeting does here."""
+    args = TINY if command == "train" else ["--checkpoint", run]
+    status, output = with_a_second_process_that(KILL, command, *args, folder=tmp_path)
+    assert status == -signal.SIGKILL and "terminated with code -9" in output, output
+
+
+@pytest.mark.parametrize(
+    ("own_name", "addresses", "expected"),
+    [
+        ("127.0.0.1", ["127.0.0.1", "192.0.2.2"], "eth1"),  # the first node, whose own name is the job's address
+        (None, ["192.0.2.1", "192.0.2.2"], "eth1"),  # a name that does not resolve
+        ("192.0.2.1", ["192.0.2.1", "192.0.2.2"], None),
+        ("127.0.0.1", ["127.0.0.1", None], None),  # one node
+    ],
+)
+def test_gloo_is_given_an_interface_only_where_its_own_is_out_of_reach(own_name, addresses, expected, monkeypatch):
+    routes = {socket.gethostname(): own_name, "192.0.2.1": "192.0.2.1", "192.0.2.2": "192.0.2.1"}
+    monkeypatch.setattr(processes, "_address_towards", routes.get)
+    monkeypatch.setattr(processes, "_interface_with", {"192.0.2.1": "eth1"}.get)
+    assert processes.gloo_interface(addresses) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux")
+def test_a_route_leads_to_its_interface():
+    assert processes._interface_with(processes._address_towards("127.0.0.1")) == "lo"
 
 
 def test_a_launcher_and_a_config_that_disagree_are_refused(tmp_path, monkeypatch, capsys):
