@@ -13,7 +13,8 @@
 #SBATCH --open-mode=append
 
 # A minute before the time limit, queue this task again. It then skips what is finished and resumes the rest.
-trap 'scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; exit' USR1
+# It ends its run first, because not every SLURM finds the processes that a script leaves behind.
+trap 'kill $!; wait; scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; exit' USR1
 
 # In the background, because bash runs a trap only between foreground commands.
 ltood compare "$@" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT" &
