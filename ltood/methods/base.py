@@ -364,6 +364,7 @@ class Method(LightningModule):
             metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
             metrics["accuracy"].update(100.0 * (logits.argmax(1) == batch.labels))
         for name, metric in metrics.items():
+            metric.update(torch.empty(0, device=self.device))  # or it would warn on a process that got no images
             self.log(f"{role}/{name}", metric, batch_size=1, metric_attribute=f"val_metrics.{name}")
 
     def on_validation_end(self) -> None:

@@ -32,7 +32,7 @@ def test_ddp_counts_each_image_once_and_evaluates_the_model_that_it_saves(tmp_pa
     assert status == 0, output
     found = results(tmp_path / "two")
     assert found["cost"]["devices"] == 2 and output.count("Report:") == 1
-    assert "strides" not in output
+    assert "strides" not in output and "before the ``update``" not in output
     assert found["data"]["sizes"] == found["data"]["sizes"] | {
         "train": 290,
         "test": 354,
