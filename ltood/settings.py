@@ -4,11 +4,18 @@ import hashlib
 import json
 from typing import Any
 
-# Trainer options that change the weights. The rest log, check, or say where the work is done.
-_TRAINER = (
-    "max_epochs", "min_epochs", "max_steps", "min_steps", "limit_train_batches", "fast_dev_run",
-    "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "sync_batchnorm",
-)  # fmt: skip
+# Trainer options that change the weights, with the values at which they do nothing. The rest log, check, stop a run
+# early, or say where the work is done.
+TRAINER_OPTIONS = {
+    "max_epochs": -1,
+    "max_steps": -1,
+    "limit_train_batches": 1.0,
+    "fast_dev_run": False,
+    "accumulate_grad_batches": 1,
+    "gradient_clip_val": 0.0,
+    "gradient_clip_algorithm": "norm",
+    "sync_batchnorm": False,
+}
 # Lightning's callbacks that only watch or stop a training. How far it came is recorded apart.
 _WATCHERS = (
     "DeviceStatsMonitor", "EarlyStopping", "LearningRateMonitor", "ModelCheckpoint", "ModelSummary",
@@ -41,17 +48,24 @@ def training_settings(config: dict[str, Any], devices: int | None, precision: st
     if settings.get("model.optimizer.name") != "muon":  # the others have one rate and one decay
         settings = {key: value for key, value in settings.items() if not key.startswith("model.optimizer.rest_")}
     settings["data.batch_size"] = config["data"]["batch_size"]
-    settings |= {f"trainer.{key}": trainer.get(key) for key in _TRAINER}
+    settings |= {
+        f"trainer.{key}": trainer.get(key)
+        for key, idle in TRAINER_OPTIONS.items()
+        if repr(trainer.get(key)) != repr(idle)
+    }
     settings |= {"trainer.devices": devices, "trainer.precision": precision}
     callbacks = trainer.get("callbacks") or []
     callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-    settings["trainer.callbacks"] = [callback for callback in callbacks if not _only_watches(callback["class_path"])]
+    acting = [callback for callback in callbacks if not _only_watches(callback["class_path"])]
+    settings["trainer.callbacks"] = ", ".join(callback["class_path"].rpartition(".")[2] for callback in acting) or None
+    settings["trainer.callback_args"] = recipe_of({"callbacks": acting})[:6] if acting else None
     return {key: value for key, value in settings.items() if value not in (None, [], {})}
 
 
 def _only_watches(class_path: str) -> bool:
-    return class_path.startswith("lightning.") and class_path.rpartition(".")[2] in _WATCHERS
+    is_watcher = class_path.startswith("lightning.") and class_path.rpartition(".")[2] in _WATCHERS
+    return is_watcher or class_path.startswith("ltood.")
 
 
 def recipe_of(settings: dict[str, Any]) -> str:
-    return hashlib.blake2b(json.dumps(settings, sort_keys=True).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(json.dumps(settings, sort_keys=True, default=str).encode(), digest_size=12).hexdigest()

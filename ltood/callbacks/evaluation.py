@@ -86,6 +86,13 @@ class OODEvaluation(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._meet(trainer, pl_module)
+        for stopping in trainer.early_stopping_callbacks:
+            is_ours = stopping.monitor.startswith("val/") and stopping.monitor.endswith("/auroc")
+            require(
+                not is_ours or (self.every_n_epochs == 1 and self.splits.ood_val),
+                f"EarlyStopping looks for {stopping.monitor} after every epoch, so it needs every_n_epochs 1 "
+                "and data.ood_val",
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch + 1

@@ -29,6 +29,10 @@ def run(command: str, args: Sequence[str]) -> int:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except SystemExit as stop:  # a parser has printed its help or its error
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
     except KeyboardInterrupt:
         return INTERRUPTED
 

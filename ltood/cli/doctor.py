@@ -10,7 +10,7 @@ import torch
 
 from ltood.cli import train
 from ltood.cli.parser import RunCLI
-from ltood.cli.trainer import hardware, make_trainer, process_count
+from ltood.cli.trainer import as_list, hardware, make_trainer, process_count
 from ltood.data.checks import identified
 from ltood.data.longtail import shot_groups
 from ltood.data.roles import example_of, find_copies, option_of
@@ -19,6 +19,7 @@ from ltood.errors import InputError
 from ltood.evaluation.pipeline import require_evaluable
 from ltood.evaluation.record import versions
 from ltood.methods import Frozen
+from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights
 from ltood.reporting.tracking import Tracking, has_credentials, without_key
 
 MOST_BARS = 20
@@ -98,7 +99,8 @@ def main(args: list[str]) -> int:
     with checking("Devices"), tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(cli.trainer_options, Path(scratch), [], [], has_idle_parameters=False)
         print(f"Devices: {hardware(trainer)}, {trainer.precision}; {torch.cuda.device_count()} GPUs")
-        method.require_float32_weights(trainer.precision)
+        require_float32_weights(trainer.precision)
+        require_fixed_steps(as_list(cli.trainer_options["callbacks"]))
         train.require_even_batches(cli, process_count(trainer))
     with checking("Data"):
         request = method.request(data, training=True)

@@ -50,6 +50,9 @@ def announce(splits: Splits) -> None:
     for key, copies in splits.left_out.items():
         for rival, count in copies.items():
             note(f"Left out of {key}: {count:,} of its images are copies of images in {rival}.")
+    if splits.train.groups is not None and (splits.held_out or not splits.val):
+        count = len(set(splits.train.groups.tolist()))
+        note(f"data.train has a group column. A split keeps each of its {count:,} groups whole.")
     if splits.held_out and splits.val:
         note(f"There is no val or test set, so {len(splits.val):,} of the training images are held out.")
     if splits.preprocessing and (bits := splits.preprocessing.bits) not in (None, 16):

@@ -1,24 +1,20 @@
 """ltood train"""
 
-from dataclasses import replace
-from typing import Any
-
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 
 from ltood.callbacks import OODEvaluation, TrainingCost
 from ltood.callbacks.checkpoint import TimedCheckpoint
 from ltood.cli import cluster, format1, lifecycle
 from ltood.cli.parser import RunCLI
-from ltood.cli.trainer import hardware, make_fabric, make_trainer, process_count
-from ltood.data.identity import training_fingerprint
+from ltood.cli.trainer import as_list, hardware, make_fabric, make_trainer, process_count
 from ltood.errors import require
 from ltood.evaluation.order import require_class_orders
 from ltood.evaluation.pipeline import request_of
 from ltood.extraction.network import Network
-from ltood.methods import Method
+from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights
 from ltood.models.checkpoints import load_classifier
 from ltood.progress import is_first_process, note
-from ltood.settings import recipe_of, training_settings
+from ltood.settings import training_settings
 
 
 def evaluation_of(cli: RunCLI) -> OODEvaluation:
@@ -32,14 +28,6 @@ def require_even_batches(cli: RunCLI, devices: int) -> None:
         not cli.model.needs(0, 0).views or (size % devices == 0 and size >= 2 * devices),
         f"data.batch_size is {size} over all devices, which {devices} cannot share equally, 2 or more each",
     )
-
-
-def _record_settings(method: Method, config: dict[str, Any], trainer: Trainer) -> None:
-    settings = training_settings(config, process_count(trainer), trainer.precision)
-    settings["model.backbone"] = method.backbone
-    if method.splits.aux:
-        settings["data.aux"] = training_fingerprint(method.splits.aux)[:8]
-    method.classifier.provenance = replace(method.classifier.provenance, settings=settings, recipe=recipe_of(settings))
 
 
 def main(args: list[str]) -> None:
@@ -64,11 +52,12 @@ def main(args: list[str]) -> None:
         else:
             resumes = folder.last_checkpoint.exists()
             require_even_batches(cli, process_count(trainer))
-            method.require_float32_weights(trainer.precision)
+            require_float32_weights(trainer.precision)
+            require_fixed_steps(as_list(cli.trainer_options["callbacks"]))
             method.prepare(data, bits=format1.bits_of(folder.last_checkpoint) if resumes else None)
             splits = method.splits
             evaluation.check(splits, method.classifier)
-            _record_settings(method, config, trainer)
+            method.config_settings = training_settings(config, process_count(trainer), trainer.precision)
             lifecycle.announce(splits)
             lifecycle.begin(folder, config, loggers, method.title, splits.name)
             note(

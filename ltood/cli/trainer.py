@@ -66,7 +66,10 @@ def _require_supported(options: Options, accelerator: Any) -> None:
     require(0 not in (options["max_epochs"], options["max_steps"]), "trainer.max_epochs and max_steps cannot be 0")
     for limit in ("limit_test_batches", "limit_predict_batches"):
         require(options[limit] is None, f"trainer.{limit} has no effect on the evaluation; give the source a `limit`")
-    require(options["limit_train_batches"] != 0, "trainer.limit_train_batches cannot be 0")
+    for name in ("limit_train_batches", "val_check_interval"):
+        require(options[name] != 0, f"trainer.{name} cannot be 0")
+    for name in ("accumulate_grad_batches", "check_val_every_n_epoch"):
+        require(options[name] is None or options[name] >= 1, f"trainer.{name} must be at least 1")
 
 
 def make_trainer(

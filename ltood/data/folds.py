@@ -8,11 +8,13 @@ import numpy as np
 from PIL import Image
 
 from ltood.data.images import ImageSet
+from ltood.errors import require
 
 FOLDS = 5
 ALWAYS_TRAINED = -1  # the fold of images that their class cannot do without
 CLUSTERS = 10  # a class is cut into at most so many clusters, and no cluster is split
 NEAR = 0.45  # images of one class are look-alikes if their distance is under this share of the usual one
+PLAIN_SERIES = 0.4  # a class whose best clustering has a silhouette above this consists of so many series
 MOST_COMPARED = 3000  # a larger class is first divided by k-means, as comparing all pairs would take too long
 
 
@@ -35,7 +37,7 @@ def assign_folds(vectors: np.ndarray, labels: np.ndarray, groups: np.ndarray | N
 
     >>> shots = np.array([[0.0], [0.1], [9.0], [9.1], [50.0]])
     >>> assign_folds(shots, np.array([0, 0, 0, 0, 1])).tolist()
-    [0, 0, 1, 1, -1]
+    [1, 1, 0, 0, -1]
     """
     clusters = _clusters(vectors, labels, np.arange(len(labels)) if groups is None else groups)
     folds = _dealt(clusters, labels)
@@ -69,8 +71,9 @@ def _clusters(vectors: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np
 
 
 def _clusters_of_one_class(vectors: np.ndarray, near: float) -> np.ndarray:
-    """Look-alikes are joined first, and those series are then joined by Ward's method."""
+    """Near-identical images are joined first. Ward's method joins those, further if there are plain series."""
     from scipy.cluster.hierarchy import fcluster, linkage
+    from scipy.spatial.distance import pdist, squareform
 
     if len(vectors) < 2:
         return np.zeros(len(vectors), dtype=np.int64)
@@ -79,11 +82,28 @@ def _clusters_of_one_class(vectors: np.ndarray, near: float) -> np.ndarray:
 
         return KMeans(CLUSTERS, n_init=1, random_state=0).fit_predict(vectors)
     # By average linkage: single links would chain a dense class into one series.
-    series = fcluster(linkage(vectors, "average"), near, "distance") - 1
-    if series.max() < CLUSTERS:
-        return series
+    distances = pdist(vectors)
+    series = fcluster(linkage(distances, "average"), near, "distance") - 1
     centres = np.array([vectors[members].mean(0) for members in _members(series)])
-    return fcluster(linkage(centres[series], "ward"), CLUSTERS, "maxclust") - 1
+    tree = linkage(centres[series], "ward")
+    finest = series if series.max() < CLUSTERS else fcluster(tree, CLUSTERS, "maxclust") - 1
+    coarser = [fcluster(tree, count, "maxclust") - 1 for count in range(2, finest.max() + 1)]
+    matrix = squareform(distances)
+    best = max([finest, *coarser], key=lambda clusters: _silhouette(matrix, clusters))
+    return best if _silhouette(matrix, best) > PLAIN_SERIES else finest
+
+
+def _silhouette(distances: np.ndarray, clusters: np.ndarray) -> float:
+    """From -1 to 1: how much nearer the images are to their own cluster than to the next. One alone counts as 0."""
+    is_member = clusters[:, None] == np.unique(clusters)
+    sizes = is_member.sum(0)
+    if len(sizes) < 2:
+        return 0.0
+    sums = distances @ is_member
+    others_in_own = (is_member @ sizes) - 1
+    own = sums[is_member] / np.maximum(others_in_own, 1)
+    nearest = np.where(is_member, np.inf, sums / sizes).min(1)
+    return float(np.where(others_in_own > 0, (nearest - own) / np.maximum(nearest, own).clip(min=1e-12), 0).mean())
 
 
 def _dealt(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -99,8 +119,22 @@ def _dealt(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return folds
 
 
+def require_divisible(train: ImageSet) -> None:
+    """A class that lies in one group cannot be held out. Figures on a minority of the images would mislead."""
+    if train.groups is None:
+        return
+    stuck = sum(len(members) for members in _members(train.labels) if len(set(train.groups[members].tolist())) == 1)
+    require(
+        stuck <= len(train) / 2,
+        f"data.train ({train}): {stuck:,} of its {len(train):,} images are of classes that lie in one group of its "
+        "group column (such as a patient, camera or date), so they cannot be held out. Add data.val, or set the "
+        "source's `group_column` to another column or to none.",
+    )
+
+
 def held_out(train: ImageSet) -> np.ndarray:
     """A mask of about a fifth of the images, to stand in for `val`: the fold that is nearest to that size."""
+    require_divisible(train)
     folds = assign_folds(thumbnails(train), train.labels, train.groups)
     sizes = np.bincount(folds[folds != ALWAYS_TRAINED], minlength=FOLDS)
     return folds == np.where(sizes > 0, np.abs(sizes - len(train) / FOLDS), np.inf).argmin()

@@ -58,6 +58,13 @@ class Feed(Protocol):
     def needs(self, epoch: int, batch: int) -> Needs: ...
 
 
+def _numbered(images: ImageSet, role: str, numbering: Numbering) -> ImageSet:
+    try:
+        return numbering.apply(images)
+    except InputError as error:  # the set may be a config's own, left over from its data
+        raise InputError(f"data.{role}: {error} (`--data.{role} null` does without this set.)") from error
+
+
 def outliers_from(images: ImageSet, option: str, numbering: Numbering | None) -> ImageSet:
     """A set without its labels. Only SC-OOD's stay, in `numbering`; with none, the images that have one are dropped."""
     if not images.keeps_id:
@@ -163,7 +170,7 @@ class LongTailData(LightningDataModule):
         if sources["val"] == LEFTOVER:
             val = whole.take(leftover(whole.labels, kept)) or None
         elif "val" in given:
-            val = numbering.apply(given["val"])
+            val = _numbered(given["val"], "val", numbering)
         holds_out = request.hold_out and val is None and test is None
         if holds_out:
             chosen = folds.held_out(train)
@@ -179,7 +186,7 @@ class LongTailData(LightningDataModule):
         return Splits(
             train=train,
             val=val,
-            test=test and numbering.apply(test),
+            test=test and _numbered(test, "test", numbering),
             ood=ood,
             ood_val=ood_val,
             aux=aux,
@@ -287,6 +294,9 @@ class LongTailData(LightningDataModule):
         return self._eval_loader("val")
 
     def test_dataloader(self) -> EvalLoader:
+        return self._eval_loader("test")
+
+    def predict_dataloader(self) -> EvalLoader:
         return self._eval_loader("test")
 
     def _eval_loader(self, role: str) -> EvalLoader:

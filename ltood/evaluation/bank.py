@@ -11,6 +11,7 @@ from ltood.data.roles import Sets
 from ltood.extraction.embedded import Embedded
 from ltood.models.provenance import Provenance
 
+MADE_UP = "made_up"  # the key of the made-up images
 BY_PIXELS = "images and labels"
 BY_LABELS = "labels and sizes"
 

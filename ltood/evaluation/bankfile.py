@@ -18,14 +18,13 @@ from ltood.data.identity import UNKNOWN, as_number
 from ltood.data.images import digest
 from ltood.data.roles import without_copies
 from ltood.errors import InputError, require, unknown
-from ltood.evaluation.bank import BY_LABELS, Bank, data_id
+from ltood.evaluation.bank import BY_LABELS, MADE_UP, Bank, data_id
 from ltood.evaluation.results import FORMAT
 from ltood.extraction.embedded import Embedded
 from ltood.models.classifier import Output
 from ltood.models.provenance import Provenance
 
 Arrays = dict[str, np.ndarray]
-MADE_UP = "made_up"
 _PARTS = "|".join([*Output._fields, "id_labels", "labels", "digests", "groups"])
 _KEY = re.compile(rf"(?P<set>train|val|test|{MADE_UP}|ood_val_.+?|ood_.+?)_(?P<part>{_PARTS})")
 _RECORDED = (

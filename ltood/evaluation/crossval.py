@@ -30,6 +30,7 @@ class OutOfFold:
     images: Embedded
     predicted: np.ndarray
     scores: dict[str, np.ndarray]  # by detector
+    outlier_scores: dict[str, dict[str, np.ndarray]]  # by detector, and then by the set's key
 
 
 class CrossValidation:
@@ -46,13 +47,18 @@ class CrossValidation:
         weight, bias = fit_probe(features, torch.as_tensor(train.labels, device=self.device), classes, **self.probe)
         return Scorer(train, weight, bias, device=self.device)
 
-    def out_of_fold(self, configs: dict[str, Config]) -> OutOfFold:
+    def out_of_fold(self, configs: dict[str, Config], outliers: dict[str, Embedded]) -> OutOfFold:
+        """The `outliers` are dealt to the same refitted models. The final one would put them on another scale."""
         train = self.bank.train
         is_held = self.folds != ALWAYS_TRAINED
         require(is_held.any(), "data.train has too few different images to hold some out; add data.val")
         predicted = np.zeros(len(train), dtype=np.int64)
         scores = {label: np.zeros(len(train)) for label in configs}
-        for fold in progress(np.unique(self.folds[is_held]), "Cross-validating", unit="fold"):
+        outlier_scores = {label: {key: np.zeros(len(one)) for key, one in outliers.items()} for label in configs}
+        folds = np.unique(self.folds[is_held])
+        for place, fold in enumerate(progress(folds, "Cross-validating", unit="fold")):
+            dealt = {key: one.digests % len(folds) == place for key, one in outliers.items()}
+            shares = {key: _without_logits(outliers[key].take(mask)) for key, mask in dealt.items() if mask.any()}
             mask = self.folds == fold
             scorer = self._refit(train.take(~mask), self.bank.num_classes)
             held = train.take(mask)
@@ -60,8 +66,12 @@ class CrossValidation:
             predicted[mask] = torch.addmm(bias, held.features.to(self.device), weight.T).argmax(1).cpu().numpy()
             for label in list(scores):
                 with skipping(lambda reason, label=label: scores.pop(label)):  # type: ignore[misc]
-                    scores[label][mask] = scorer.score(scorer.fit(configs[label]), held)
-        return OutOfFold(train.take(is_held), predicted[is_held], {k: v[is_held] for k, v in scores.items()})
+                    detector = scorer.fit(configs[label])
+                    scores[label][mask] = scorer.score(detector, held)
+                    for key, share in shares.items():
+                        outlier_scores[label][key][dealt[key]] = scorer.score(detector, share)
+        scores = {label: values[is_held] for label, values in scores.items()}
+        return OutOfFold(train.take(is_held), predicted[is_held], scores, outlier_scores)
 
     def classes_left_out(self, configs: dict[str, Config]) -> dict[str, np.ndarray]:
         """Each detector's AUROC in each fold, with a fifth of the classes as the unknown ones."""
@@ -87,6 +97,11 @@ class CrossValidation:
                     pair = scorer.score(detector, known), scorer.score(detector, unknown)
                     found[label].append(balanced_auroc(pair[0], known.labels, pair[1], unknown.labels))
         return {label: np.array(values) for label, values in found.items() if len(values) == rounds}
+
+
+def _without_logits(embedded: Embedded) -> Embedded:
+    """So that a detector takes them from the head that it was fitted with."""
+    return replace(embedded, outputs={name: values for name, values in embedded.outputs.items() if name != "logits"})
 
 
 def balanced_auroc(known: np.ndarray, known_labels: np.ndarray, ood: np.ndarray, ood_labels: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Adding detectors, OOD sets or a cost to a finished run."""
 
 import copy
+import itertools
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from ltood.detectors import Detector, ImageDetector, create_detector
 from ltood.errors import InputError, require
 from ltood.evaluation.bank import BY_PIXELS, Bank, data_id
 from ltood.evaluation.bankfile import load_bank
+from ltood.evaluation.crossval import CrossValidation
 from ltood.evaluation.detector_metrics import averaged, detector_metrics
 from ltood.evaluation.extract import extract, fingerprint_of, trained_outliers
 from ltood.evaluation.fitted import detector_of, model_of
@@ -24,7 +26,7 @@ from ltood.evaluation.folder import RunFolder
 from ltood.evaluation.pipeline import network_of
 from ltood.evaluation.protocol import predictions
 from ltood.evaluation.record import best_of, verdict_of
-from ltood.evaluation.results import FORMAT, Results, began_in_format1, les
+from ltood.evaluation.results import FORMAT, DetectorResults, Results, began_in_format1, les
 from ltood.evaluation.revisit import data_config_of, splits_of
 from ltood.evaluation.score import Options, Scored, predicted_by_set, score
 from ltood.evaluation.scorer import Config, Scorer
@@ -84,6 +86,10 @@ class Additions:
         )
 
 
+def _config_of(record: DetectorResults) -> Config:
+    return {"name": record["name"], **record["given"], **(record["tuning"]["chosen"] if record["tuning"] else {})}
+
+
 class Extension:
     """One run's extension. Its files only gain content, and `results.json` goes last, so a kill leaves the old run."""
 
@@ -116,8 +122,8 @@ class Extension:
         with evaluating(network.model if network else torch.nn.Identity(), self.device):
             bank = self._with_sets(kept or self._extracted_bank(), additions.ood)
             scorer = Scorer(bank.train, bank.weight, bank.bias, network, self.device)
-            for label, detector in earlier.items():
-                scores[label] = self._on_new_sets(label, detector, bank, scorer, results)
+            if additions.ood:
+                scores = self._on_new_sets(earlier, bank, scorer, results)
             scored = self._new_detectors(bank, scorer, results)
         results["verdict"] = verdict_of(results["detectors"])
         if additions.ood:
@@ -179,6 +185,11 @@ class Extension:
             bank
         )
         cleaned = without_copies(Sets(train=bank.train, test=bank.test, val=bank.val, ood=new), spent)
+        for (name, own), (other, earlier) in itertools.product(cleaned.ood.items(), bank.ood.items()):
+            require(
+                fingerprint_of(own) != fingerprint_of(earlier),
+                f"data.ood.{name} has the images of the set {other}, which would then count twice in {self.folder}",
+            )
         groups = {name: Source.parse(source, name).group for name, source in sources.items()}
         return replace(
             bank,
@@ -202,23 +213,30 @@ class Extension:
         return embedded
 
     def _on_new_sets(
-        self, label: str, detector: Detector | None, bank: Bank, scorer: Scorer, results: Results
-    ) -> Scores:
-        """An earlier detector's scores, with those of the new sets. Its record gains their figures."""
-        record, old = results["detectors"][label], self.folder.scores[label]
-        if detector is None:
-            chosen = record["tuning"]["chosen"] if record["tuning"] else {}
-            detector = scorer.fit({"name": record["name"], **record["given"], **chosen})
-        detector.to(self.device if isinstance(detector, ImageDetector) else scorer.device)
-        new = {name: scorer.score(detector, bank.ood[name]) for name in self.additions.ood}
-        labels = {name: embedded.labels for name, embedded in bank.ood.items()}
-        scores = replace(old, ood=old.ood | new, ood_labels=labels)
+        self, saved: dict[str, Detector | None], bank: Bank, scorer: Scorer, results: Results
+    ) -> dict[str, Scores]:
+        """The earlier detectors' scores, with those of the new sets. Their records gain those figures."""
+        new = {name: bank.ood[name] for name in self.additions.ood}
+        configs = {label: _config_of(record) for label, record in results["detectors"].items()}
         tested = bank.test or bank.val
-        has_oscr = tested and all("oscr" in row for row in record["sets"].values())
-        predicted = predicted_by_set(bank, predictions(tested)) if tested and has_oscr else None
-        figures = detector_metrics(scores, bank.ood_groups, record["threshold"]["keep"], predicted)
-        record.update(figures | averaged(figures["sets"] | record["sets"], bank.ood_groups))  # type: ignore[typeddict-item]
-        return scores
+        folds = None if tested else CrossValidation(bank, scorer.device).out_of_fold(configs, new)
+        predicted = folds.predicted if folds else predictions(tested or bank.train)
+        found = {}
+        for label, record in results["detectors"].items():
+            if folds:
+                added = folds.outlier_scores[label]
+            else:
+                detector = saved[label] or scorer.fit(configs[label])
+                detector.to(self.device if isinstance(detector, ImageDetector) else scorer.device)
+                added = {name: scorer.score(detector, embedded) for name, embedded in new.items()}
+            old = self.folder.scores[label]
+            labels = {name: embedded.labels for name, embedded in bank.ood.items()}
+            found[label] = replace(old, ood=old.ood | added, ood_labels=labels)
+            has_oscr = all("oscr" in row for row in record["sets"].values())  # format 1 had none
+            by_set = predicted_by_set(bank, predicted) if has_oscr else None
+            figures = detector_metrics(found[label], bank.ood_groups, record["threshold"]["keep"], by_set)
+            record.update(figures | averaged(figures["sets"] | record["sets"], bank.ood_groups))  # type: ignore[typeddict-item]
+        return found
 
     def _new_detectors(self, bank: Bank, scorer: Scorer, results: Results) -> dict[str, Scored]:
         if not self.additions.detectors:
@@ -242,8 +260,10 @@ class Extension:
         data = results["data"]
         data["sizes"] |= {f"ood_{name}": len(bank.ood[name]) for name in self.additions.ood}
         data["fingerprints"] = bank.fingerprints
-        data["id"] = data_id(bank.fingerprints)
-        data["format1_id"] = None
+        if data["format1_id"]:  # so that runs of both formats that gain the same sets still compare
+            added = {f"ood_{name}": bank.fingerprints[f"ood_{name}"] for name in self.additions.ood}
+            data["format1_id"] = data_id({"train": data["format1_id"], **added})
+        data["id"] = (began_in_format1(self.old) and data["format1_id"]) or data_id(bank.fingerprints)
         data["left_out"] = data["left_out"] | bank.left_out
         data["ood_groups"] = bank.ood_groups
         results["added_ood"] = results.get("added_ood", {}) | self.additions.ood

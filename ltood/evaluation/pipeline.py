@@ -3,6 +3,7 @@
 import torch
 
 from ltood import processes
+from ltood.data.folds import require_divisible
 from ltood.data.module import Request
 from ltood.data.splits import Splits
 from ltood.errors import require
@@ -29,6 +30,8 @@ def request_of(model: Classifier) -> Request:
 def require_evaluable(splits: Splits, options: Options, is_frozen: bool) -> None:
     """Refuse now what would otherwise fail after the long work."""
     require(splits.val or splits.test or is_frozen, NOTHING_HELD_OUT)
+    if is_frozen and not splits.val:
+        require_divisible(splits.train)
     require(not options.tune or (splits.val and splits.ood_val), NO_TUNING_DATA)
 
 

@@ -166,11 +166,18 @@ def _warnings(bank: Bank, protocol: Protocol, accuracy: float | None, keep: floa
     chance = 100 / len(np.unique(protocol.tested.labels))
     if accuracy is not None and accuracy < chance + min(chance, (100 - chance) / 5):
         found.append(
-            f"Accuracy is {accuracy:.1f}%, near chance ({chance:.1f}%). Likely causes: too little training, a model of "
-            "another data set, or an untrained head."
+            f"Accuracy is {accuracy:.1f}%, near chance ({chance:.1f}%). Likely causes: wrong labels, too little "
+            "training, or a model of another data set."
         )
     if _was_trained_on_other_images(bank):
         found.append("The detectors were fitted to other training images than the model was trained on.")
+    unchecked = np.setdiff1d(np.flatnonzero(bank.counts), protocol.tested.labels).tolist()
+    if unchecked and protocol.tested_on in ("cross-validation", "part of train"):
+        names = ", ".join(bank.classes[label] if bank.classes else str(label) for label in unchecked[:10])
+        found.append(
+            f"No image could be held out of {len(unchecked)} of the classes ({names}), as each has one image, series "
+            "or group. No figure covers them, and their new images may be rejected far more often."
+        )
     count = int(protocol.calibrates.sum())
     if count / (count + 1) < keep / 100:
         found.append(

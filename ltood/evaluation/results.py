@@ -167,7 +167,7 @@ def began_in_format1(results: Results) -> bool:
 
 
 def stopped_early(progress: Progress | None) -> bool:
-    return progress is not None and progress["steps"] != progress["planned_steps"]
+    return progress is not None and progress["steps"] < (progress["planned_steps"] or math.inf)
 
 
 def device_hours(cost: Cost | None) -> float | None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ltood.detectors import DEFAULT, Detector, ImageDetector, NotApplicable, parse_detectors
 from ltood.errors import InputError, require
-from ltood.evaluation.bank import Bank
-from ltood.evaluation.choice import Evidence, evidence_on_ood_val
+from ltood.evaluation.bank import MADE_UP, Bank
+from ltood.evaluation.choice import Evidence, evidence_on_folds, evidence_on_ood_val
 from ltood.evaluation.crossval import CrossValidation, OutOfFold
 from ltood.evaluation.detector_metrics import detector_metrics
 from ltood.evaluation.metrics import auroc
@@ -74,7 +74,7 @@ def score(bank: Bank, options: Options, scorer: Scorer) -> Scoring:
     if bank.provenance.probe and not (bank.val and bank.ood_val):
         validation = CrossValidation(bank, scorer.device)
         folds = validation.folds
-        out_of_fold = None if bank.val else validation.out_of_fold(configs)
+        out_of_fold = None if bank.val else validation.out_of_fold(configs, _compared_with_folds(bank))
         left_out = {} if bank.ood_val else validation.classes_left_out(configs)
     job = _Job(bank, options, scorer, protocol_of(bank, out_of_fold), out_of_fold, left_out)
     scored: dict[str, Scored] = {}
@@ -86,6 +86,13 @@ def score(bank: Bank, options: Options, scorer: Scorer) -> Scoring:
     if not scored:
         raise InputError("No detector applies. " + " ".join(f"{label}: {why}." for label, why in skipped.items()))
     return Scoring(job.protocol, scored, skipped, folds)
+
+
+def _compared_with_folds(bank: Bank) -> dict[str, Embedded]:
+    """The outliers whose scores are set against the cross-validated ones."""
+    roles = ("ood_val",) if bank.test else ("ood", "ood_val")
+    sets = {key: embedded for role, key, embedded in bank.items() if role in roles}
+    return sets | ({MADE_UP: bank.made_up} if bank.made_up else {})
 
 
 def predicted_by_set(bank: Bank, tested: np.ndarray | None) -> dict[str, np.ndarray] | None:
@@ -115,7 +122,7 @@ class _Job:
         held_out = self._id_scores(label, detector, protocol.calibration)
         scores = Scores(
             test=held_out if protocol.tested is protocol.calibration else scorer.score(detector, protocol.tested),
-            ood={name: scorer.score(detector, embedded) for name, embedded in bank.ood.items()},
+            ood={name: self._outliers(label, detector, f"ood_{name}", one) for name, one in bank.ood.items()},
             calibration=held_out[protocol.calibrates],
             labels=protocol.tested.labels,
             ood_labels={name: embedded.labels for name, embedded in bank.ood.items()},
@@ -145,11 +152,17 @@ class _Job:
             raise NotApplicable(f"{cause}, so cross-validation cannot set its threshold; add data.val")
         return self.out_of_fold.scores[label]
 
+    def _outliers(self, label: str, detector: Detector, key: str, embedded: Embedded) -> np.ndarray:
+        refitted = self.out_of_fold.outlier_scores[label] if self.out_of_fold else {}
+        return refitted[key] if key in refitted else self.scorer.score(detector, embedded)
+
     def _evidence(self, label: str, detector: Detector, known: np.ndarray) -> Evidence | None:
-        bank, scorer = self.bank, self.scorer
+        bank = self.bank
         if self.protocol.calibrated_on == "half of test" or not (bank.ood_val or label in self.left_out):
             return None
-        far = auroc(known, scorer.score(detector, bank.made_up)) if bank.made_up else None
-        if bank.ood_val:
-            return evidence_on_ood_val(known, [scorer.outlier_scores(detector, s) for s in bank.ood_val.values()], far)
-        return Evidence("classes left out", self.left_out[label], float(self.left_out[label].mean()), far)
+        far = auroc(known, self._outliers(label, detector, MADE_UP, bank.made_up)) if bank.made_up else None
+        if not bank.ood_val:
+            return evidence_on_folds(self.left_out[label], far)
+        sets = bank.ood_val.items()
+        outliers = [self._outliers(label, detector, f"ood_val_{name}", one)[one.labels < 0] for name, one in sets]
+        return evidence_on_ood_val(known, outliers, far)

@@ -24,12 +24,14 @@ from ltood.extraction.inference import true_float32
 from ltood.methods import format1
 from ltood.methods.optimizers import OptimizerConfig
 from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
+from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights, settings_in_python
 from ltood.models import checkpoints
 from ltood.models.backbones import canonical_name, stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier, Output
 from ltood.models.probe import log_prior_of
 from ltood.models.provenance import Clock, Provenance, exposure_of
 from ltood.preprocessing import Preprocessing
+from ltood.settings import recipe_of
 
 
 class Method(LightningModule):
@@ -107,6 +109,7 @@ class Method(LightningModule):
         self.seed = torch.initial_seed()
         self.timetable: Timetable | None = None
         self.val_metrics = nn.ModuleDict({"loss": MeanMetric("disable"), "accuracy": MeanMetric("disable")})
+        self.config_settings: dict[str, Any] | None = None  # `ltood train` gives those of its config
         self._prepared_for: LongTailData | None = None
         self._resumed_format1 = False
         self._loss_sum = torch.zeros(())
@@ -250,21 +253,14 @@ class Method(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
-        if stage == "predict" and hasattr(self, "classifier"):
+        if stage == "predict" and data is None and hasattr(self, "classifier"):
             return
         require(isinstance(data, LongTailData), f"{type(self).__name__} needs `datamodule=ltood.LongTailData(...)`")
         assert data is not None
-        self.require_float32_weights(self.trainer.precision)
+        require_float32_weights(self.trainer.precision)
+        require_fixed_steps(getattr(self.trainer, "callbacks", []))
         self.seed = self.trainer.strategy.broadcast(self.seed)  # unseeded ranks must still agree on the order
         self.prepare(data, training=stage == "fit")
-
-    @staticmethod
-    def require_float32_weights(precision: str) -> None:
-        require(
-            precision == "32-true" or not precision.endswith("-true"),
-            f"trainer.precision {precision} would change the type of the weights, which ltood's optimisers, detectors "
-            "and checkpoints take to be float32. Use bf16-mixed or 32-true.",
-        )
 
     def on_fit_start(self) -> None:
         converted = [module for module in self.modules() if type(module) is nn.SyncBatchNorm]
@@ -313,9 +309,20 @@ class Method(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_train_start(self) -> None:
+        self._record_settings()
         self._loss_sum = self._loss_sum.to(self.device)
         if self._resumed_format1:
             format1.restart_scheduler(self.lr_schedulers(), self.global_step)
+
+    def _record_settings(self) -> None:
+        """What makes other runs seeds of this one. A limit on the steps that is never reached is no part of that."""
+        assert self.timetable is not None
+        settings = dict(self.config_settings or settings_in_python(self)) | {"model.backbone": self.backbone}
+        if settings.get("trainer.max_steps", 0) > self.timetable.steps:
+            del settings["trainer.max_steps"]
+        if self.splits.aux:
+            settings["data.aux"] = identity.training_fingerprint(self.splits.aux)[:8]
+        self.classifier.provenance = replace(self.classifier.provenance, settings=settings, recipe=recipe_of(settings))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
@@ -356,6 +363,11 @@ class Method(LightningModule):
     def test_step(self, batch: EvalBatch, batch_idx: int) -> None:
         self._measure(batch, "test")
 
+    def predict_step(self, batch: EvalBatch | Tensor, batch_idx: int) -> Tensor:
+        """The logits. For decisions with a detector and a threshold, use `ltood.Predictor`."""
+        with true_float32(self.device):
+            return self(batch.images if isinstance(batch, EvalBatch) else batch).logits
+
     def _measure(self, batch: EvalBatch, role: str) -> None:
         metrics: Any = self.val_metrics
         if len(batch.labels):
@@ -369,7 +381,9 @@ class Method(LightningModule):
 
     def on_validation_end(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            point = {key: float(self.trainer.callback_metrics[key]) for key in ("val/loss", "val/accuracy")}
+            point = {
+                key: float(self.trainer.callback_metrics.get(key, math.nan)) for key in ("val/loss", "val/accuracy")
+            }
             if all(map(math.isfinite, point.values())):
                 point["epoch"] = self.current_epoch + 1
                 self.classifier.provenance = self.classifier.provenance.with_point(point)
@@ -437,7 +451,8 @@ class Method(LightningModule):
         require(
             is_same_data, "The training images or labels have changed since this run began; use a new output folder"
         )
-        self.classifier.provenance = replace(self.classifier.provenance, history=provenance.history)
+        self.seed = self.seed if provenance.seed is None else provenance.seed
+        self.classifier.provenance = replace(self.classifier.provenance, history=provenance.history, seed=self.seed)
         total, self._loss_count = checkpoint.get("epoch_loss", (0, 0))
         self._loss_sum = torch.tensor(float(total))
 

@@ -1,7 +1,7 @@
 """Whatever a caller gives as images, one at a time."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +24,11 @@ class Unlisted(NamedTuple):
     cause: str
 
 
-def each_picture(given: Picture | Iterable[Picture]) -> Iterator[Any]:
+def each_picture(given: Any) -> Iterator[Any]:
     """Folders give their files, and an array of four dimensions gives its images."""
-    for picture in [given] if isinstance(given, _ONE) else given:
+    for picture in [given] if isinstance(given, _ONE) or hasattr(given, "read") else given:
+        if hasattr(picture, "read"):  # an open file, or an upload
+            picture = picture.read()
         if isinstance(picture, torch.Tensor):
             picture = picture.detach().cpu().numpy()
         if isinstance(picture, np.ndarray) and picture.ndim == 4:

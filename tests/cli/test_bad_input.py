@@ -48,6 +48,8 @@ def folders(tmp_path, monkeypatch):
         (["--trainer.strategy", "ddp_spawn", "--trainer.devices", 2], "ddp_spawn is not supported"),
         (["--trainer.overfit_batches", 2], "overfit_batches is not supported"),
         (["--trainer.sync_batchnorm", "true", "--trainer.devices", 2], "needs GPUs"),
+        (["--trainer.accumulate_grad_batches", 0], "must be at least 1"),
+        (["--trainer.callbacks+=BatchSizeFinder"], "changes the steps of a training"),
         (["--plugin", "absent.py"], "absent.py does not exist"),
         (["--data.ood", "{a: cut}"], "x.png: the image is cut off"),
         (["--data.ood", "{a: {path: ood, grop: near}}"], "Did you mean 'group'"),

@@ -96,6 +96,7 @@ def test_a_cost_is_added_only_where_there_is_none(run, copy, tmp_path, capsys):
         (["--detectors", "[{name: hpm, ridge: 1}]"], "has hpm already, with other settings"),
         (["--data.ood.photos", "mnist"], "has an OOD set named photos already"),
         (["--data.ood.again", "digits:test"], "are copies of images in data.test"),
+        (["--data.ood.again", "photos:test"], "would then count twice"),
         (["--data.ood.gone", "nowhere/"], "does not exist"),
         ([], "Nothing to add"),
     ],

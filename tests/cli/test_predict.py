@@ -128,6 +128,8 @@ def test_arrays_and_bytes_get_the_answers_of_their_files(run, tmp_path):
     expected = next(predictor(tmp_path / "a.png")).score
     assert [answer.score for answer in predictor(given)] == pytest.approx([expected] * 5, rel=1e-4)
     assert [answer.score for answer in predictor(array)] == [expected]
+    with open(tmp_path / "a.png", "rb") as upload:
+        assert [answer.score for answer in predictor(upload)] == [expected]
     assert all(answer.error for answer in predictor([b"junk", array[..., :2] * 1e3, 7]))
 
 

@@ -48,3 +48,13 @@ def test_with_no_val_or_test_whole_series_are_held_out_of_a_folder(tmp_path):
     splits = ltood.LongTailData(train=str(tmp_path)).load()
     train, val = ({s.name(i).rpartition("-")[0] for i in range(len(s))} for s in (splits.train, splits.val))
     assert splits.held_out and not train & val and 3 <= len(val) <= 9 and len(splits.train) + len(splits.val) == 90
+
+
+@given(st.lists(st.integers(3, 8), min_size=2, max_size=4))
+def test_a_few_loose_series_are_not_cut_to_make_ten_clusters(scenes_a_class):
+    rng = np.random.default_rng(0)
+    scene_labels = np.repeat(np.arange(len(scenes_a_class)), scenes_a_class)
+    scenes = np.repeat(np.arange(len(scene_labels)), 10)
+    vectors = rng.normal(size=(len(scene_labels), 256))[scenes] + 0.6 * rng.normal(size=(len(scenes), 256))
+    folds = assign_folds(vectors, scene_labels[scenes])
+    assert all(len(set(folds[scenes == scene])) == 1 for scene in set(scenes))

@@ -141,13 +141,43 @@ def test_the_head_is_scikit_learns_logistic_regression_less_the_prior():
 def test_the_preferred_detector_gives_way_only_to_a_clear_lead():
     def chosen(**others):
         evidence = {"msp": ([80, 85, 90, 75, 80], 99)} | others
-        evidence = {
-            k: choice.Evidence("classes left out", np.array(v, float), np.mean(v), far)
-            for k, (v, far) in evidence.items()
-        }
+        evidence = {k: choice.evidence_on_folds(np.array(v, float), far) for k, (v, far) in evidence.items()}
         return choice.choose(list(evidence), evidence, is_frozen=True)[0]
 
     assert chosen(steady=([85, 90, 94, 81, 85], 99)) == "steady"
     assert chosen(lucky=([99, 75, 99, 70, 92], 99)) == "msp"
     assert chosen(far_ahead=([99, 99, 85, 99, 99], 99)) == "far_ahead"
     assert chosen(blind_to_far=([85, 90, 94, 81, 85], 60)) == "msp"
+
+
+def test_the_spread_on_ood_val_is_that_of_the_estimate_over_new_samples():
+    rng = np.random.default_rng(0)
+    estimates = [
+        choice.evidence_on_ood_val(
+            rng.normal(size=80), [rng.normal(1, size=30), rng.normal(2, size=50)], None
+        ).estimate()
+        for _ in range(400)
+    ]
+    assert np.mean([e["spread"] for e in estimates]) == pytest.approx(np.std([e["auroc"] for e in estimates]), rel=0.1)
+
+
+def test_with_no_test_set_new_known_images_are_no_outliers(tmp_path, embedded):
+    """Fewer training images make every distance longer, so both sides must be scored by the folds' models."""
+    train = photos(tmp_path / "photos", [10] * 5, 0.3)
+    args = [*FROZEN, "--data.train", train, "--detectors", "[hpm]"]
+    same = photos(tmp_path / "same", [40] * 5, 0.3)
+    assert ltood_in_process("train", *args, "--data.ood", f"{{same: {same}}}", "--output", tmp_path / "a") == 0
+    assert ltood_in_process("train", *args, "--output", tmp_path / "b") == 0
+    assert ltood_in_process("extend", tmp_path / "b", "--data.ood.same", same) == 0
+    a, b = (results(tmp_path / name)["detectors"]["hpm"]["mean"] for name in "ab")
+    assert a["auroc"] == pytest.approx(50, abs=9) and b == pytest.approx(a)
+
+
+def test_groups_that_leave_little_to_hold_out_are_refused_before_the_work(tmp_path, embedded, capsys):
+    files = sorted(photos(tmp_path / "photos", [9, 8, 4]).glob("*/*"))
+    rows = [
+        f"{file},{file.parent.name},{file.stem if file.parent.name == 'c2' else file.parent.name}" for file in files
+    ]
+    (tmp_path / "a.csv").write_text("path,label,group\n" + "\n".join(rows))
+    assert ltood_in_process("train", *FROZEN, "--data.train", tmp_path / "a.csv", "--output", tmp_path / "a") == 2
+    assert "17 of its 21 images" in capsys.readouterr().err and not embedded

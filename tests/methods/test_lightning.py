@@ -102,6 +102,7 @@ def test_options_that_change_no_weight_make_no_other_recipe(tmp_path):
     watching = [
         "--trainer.log_every_n_steps",
         3,
+        *("--trainer.max_steps", 1000, "--trainer.min_epochs", 1),
         "--trainer.callbacks+=LearningRateMonitor",
         "--trainer.devices",
         "auto",
@@ -162,3 +163,29 @@ def test_no_run_falls_back_to_the_cpu_unasked(tmp_path, monkeypatch, capsys):
     assert "built for CUDA 13.0, and cannot start on driver 550.54" in capsys.readouterr().err
     assert ltood_in_process("train", *args, "--trainer.accelerator", "cpu") == 0
     assert "on 1 × CPU (" in capsys.readouterr().err
+
+
+def test_seeds_that_are_trained_from_python_share_a_recipe_and_predict_gives_logits():
+    def trained(seed, **options):
+        seed_everything(seed)
+        trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, **QUIET)
+        trainer.fit(method := methods.PCERM(**NETWORK, **options), datamodule=digits())
+        return method
+
+    first, second, other = trained(0), trained(1), trained(0, tau=0.5)
+    assert (
+        first.classifier.provenance.recipe == second.classifier.provenance.recipe != other.classifier.provenance.recipe
+    )
+    assert torch.cat(Trainer(logger=False, **QUIET).predict(first, datamodule=digits())).shape == (354, 7)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--trainer.barebones", "true"],
+        ["--trainer.callbacks+=StochasticWeightAveraging", "--trainer.callbacks.swa_lrs", 0.01],
+    ],
+)
+def test_unusual_options_finish_the_run(args, tmp_path, capsys):
+    assert ltood_in_process("train", *TINY, "--detectors", "[msp]", *args, "--output", tmp_path) == 0
+    assert "stopped early" not in capsys.readouterr().out
