@@ -18,6 +18,7 @@ from ltood.models.foreign import read_foreign
 from ltood.models.last_layer import HeadChoice
 from ltood.models.provenance import Progress, Provenance
 from ltood.models.reading import Request, with_provenance
+from ltood.models.stored_classes import stored_classes
 from ltood.preprocessing import Preprocessing
 
 FORMAT = 2
@@ -136,7 +137,13 @@ def load_classifier(
         raise InputError(f"{shown}: {error}") from error
     if content is None and backbones.is_timms(source):
         shown = f"timm's pretrained {source}"
-    return with_provenance(reading.classifier, method=reading.method, source=shown, evidence=found).eval()
+    model = reading.classifier
+    classes = (
+        model.provenance.classes
+        or stored_classes(request.head.read_file(), model.num_classes)
+        or stored_classes(content, model.num_classes)
+    )
+    return with_provenance(model, method=reading.method, source=shown, classes=classes, evidence=found).eval()
 
 
 def _known_format(format: str | None) -> str | None:

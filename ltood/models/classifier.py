@@ -74,6 +74,7 @@ class Classifier(nn.Module):
         self.midlevel = midlevel or listed_midlevel(backbone)
         self.architecture: Architecture | None = None
         self.provenance = Provenance()
+        self.assumption: str | None = None  # what a checkpoint's reader took the head for, and how to say otherwise
         self.set_preprocessing(preprocessing)
 
     @classmethod
@@ -151,7 +152,8 @@ class Classifier(nn.Module):
             head = architecture.head.replace("_", " ")
             if architecture.feature_length:
                 head = f"cosine (scale {architecture.feature_length:g})"
-        return f"{network}, {self.head.width} features, {self.num_classes} classes, {head} head; {self.preprocessing}"
+        head += f" head ({self.assumption})" if self.assumption else " head"
+        return f"{network}, {self.head.width} features, {self.num_classes} classes, {head}; {self.preprocessing}"
 
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as plain values."""

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ltood import plugins
 from ltood.errors import InputError, require, unknown
 from ltood.models import splitting
-from ltood.models.backbones import POSITION, call_factory
+from ltood.models.backbones import POSITION, call_factory, feature_width
 from ltood.models.classifier import Architecture
-from ltood.models.last_layer import LastLayer
+from ltood.models.last_layer import HeadChoice, LastLayer, read_last_layer
 from ltood.models.reading import Basis, Reading, Request, assemble
 from ltood.models.state import State, load_part, locate, plain_key, roots, shapes, some, without_bookkeeping
 from ltood.preprocessing import Preprocessing
@@ -68,26 +68,65 @@ def read_custom(network: Network, tensors: State | None, request: Request) -> Re
     """The user's network, with the weights in `tensors` if there are any, split into a backbone and a head."""
     name = name_of(network)
     module = build(network, request.network_args)
-    if tensors is not None:
-        _load(module, name, tensors, request.weights)
+    head = {} if tensors is None else _load(module, name, tensors, request)
     preprocessing = Preprocessing(32).changed(request.overrides)
-    parts = splitting.split(module, preprocessing.size)
-    options = {POSITION: parts.backbone.position, ARGUMENTS: _storable(request.network_args)}
-    architecture = Architecture(name, len(parts.weight), backbone_args=options)
-    classifier = assemble(parts.backbone, architecture, LastLayer(parts.weight, parts.bias), preprocessing)
+    if request.head.file and not head:
+        backbone = splitting.UpToLastLayer(module, None)
+        try:
+            layer = read_last_layer({}, {}, feature_width(backbone, preprocessing.size), request.head)
+        except InputError as error:
+            raise InputError(
+                f"{request.head.file} fits no layer of {name}, and as a head on its output: {error}"
+            ) from error
+    else:
+        parts = splitting.split(module, preprocessing.size)
+        backbone = parts.backbone
+        layer = LastLayer(parts.weight, parts.bias)
+    options = {POSITION: backbone.position, ARGUMENTS: _storable(request.network_args)}
+    classifier = assemble(backbone, Architecture(name, len(layer.weight), backbone_args=options), layer, preprocessing)
     return Reading(classifier, name, Basis.NONE, size_is_assumed=True)
 
 
-def _load(module: nn.Module, name: str, tensors: State, choice: str | None) -> None:
-    keys = [plain_key(key) for key in shapes(module.state_dict())]
-    found = roots(tensors, keys)
-    require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(keys)})")
-    located = locate(tensors, found, choice)
+def _load(module: nn.Module, name: str, tensors: State, request: Request) -> State:
+    """Load all of the module's weights, and return those that came from the head's own file."""
+    own = {plain_key(key): shape for key, shape in shapes(module.state_dict()).items()}
+    found = roots(tensors, own)
+    require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(own)})")
+    located = locate(tensors, found, request.weights)
+    head = _head_in(own, located.inside, request.head) if request.head.file else {}
+    replaced = {key.rpartition(".")[0] for key in head}
+    kept = {key: value for key, value in located.inside.items() if key.rpartition(".")[0] not in replaced}
     try:
-        rest = without_bookkeeping(load_part(module, located.inside), located.beside)
+        rest = without_bookkeeping(load_part(module, kept | head), located.beside)
         require(not rest, f"{len(rest)} weights are unexplained ({some(rest)})")
     except InputError as error:
-        raise InputError(f"read as a {name}, {error}. Give what it was built with in --network_args.") from error
+        step = "Give what it was built with in --network_args"
+        if not request.head.file and own.keys() - kept.keys():
+            step += ", or, if its last layer was saved apart, that file with --head FILE"
+        raise InputError(f"read as a {name}, {error}. {step}.") from error
+    return head
+
+
+def _head_in(own: dict[str, tuple[int, ...]], given: State, choice: HeadChoice) -> State:
+    """The weights of the head's file under the network's own keys, or none if no part of it has their shapes."""
+    tensors = without_bookkeeping(choice.read_tensors(), {})
+    while len({key.partition(".")[0] for key in tensors}) == 1 and all("." in key for key in tensors):
+        tensors = {key.partition(".")[2]: value for key, value in tensors.items()}
+    starts = sorted({key.removesuffix(end) for key in own for end in tensors if f".{key}".endswith(f".{end}")})
+    places = [start for start in starts if all(own.get(start + key) == value.shape for key, value in tensors.items())]
+    if not places:
+        return {}
+    require(not (choice.kind or choice.scale), "the network's own code gives its head's kind and scale; leave them out")
+    if choice.name:
+        chosen = [place for place in places if place == f"{choice.name}."]
+    else:
+        chosen = [place for place in places if any(place + key not in given for key in tensors)] or places
+    require(
+        len(chosen) == 1,
+        f"{choice.file} fits the layers {', '.join(place.removesuffix('.') for place in places)}. "
+        f"Name one with --head '{{file: {choice.file}, name: NAME}}'",
+    )
+    return {chosen[0] + key: value for key, value in tensors.items()}
 
 
 def _storable(arguments: dict[str, Any]) -> dict[str, Any] | None:

@@ -10,32 +10,27 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ltood.errors import InputError, require
-from ltood.models import backbones, statistics
+from ltood.models import backbones, statistics, wiring
 from ltood.models.classifier import Classifier
 from ltood.models.normalisations import COMMON, Normalisation
 from ltood.models.reading import Basis, Reading, Request
-from ltood.models.statistics import Fit
+from ltood.models.statistics import EXACT, GOOD, LOOSE, Fit
 from ltood.preprocessing import MAX_UNCROPPED, Preprocessing
 
 Images = Callable[[Preprocessing], Tensor] | Tensor | Sequence[Image.Image]
 Ranking = list[tuple[Fit, str]]
 
-# Misfits, as statistics.py defines them.
-_EXACT = 0.5  # as close as a plain recipe on the same images comes
-_GOOD = 2.0  # as close as a recipe with strong augmentation comes
-_LOOSE = 6.0  # past this the images are not those of the training, or the statistics are not from a training
-# Gaps, likewise.
+# Gaps, as statistics.py defines them.
 _SMALL_GAP = 0.3
 _GROSS_GAP = 1.2  # the variances differ more than threefold
 _STATED = "the stated one"
-_OTHER_STEM = {"default": "unpooled", "unpooled": "default", "cifar": "cifar_pooled", "cifar_pooled": "cifar"}
 
 
 def settle(reading: Reading, request: Request, images: Images | None) -> dict[str, Any] | None:
     """Give the model its normalisation if it has none yet, check it, and return the evidence as plain values.
 
     Raises an InputError that says what to pass if the normalisation stays unknown, or if the stored statistics
-    plainly contradict it or the stem.
+    plainly contradict it, the stem or the shortcuts.
     """
     classifier = reading.classifier
     basis = Basis.STATED if request.states_normalisation else reading.basis
@@ -57,7 +52,9 @@ def settle(reading: Reading, request: Request, images: Images | None) -> dict[st
     views = statistics.training_views(pixels)
     evidence = _settle_normalisation(classifier, layers[0], views, basis, request)
     if request.check:
-        evidence["summary"] += _settle_stem(classifier, layers, {evidence["view"]: views[evidence["view"]]}, request)
+        best_view = {evidence["view"]: views[evidence["view"]]}
+        evidence["summary"] += wiring.settle_stem(classifier, layers, best_view, request)
+        evidence["summary"] += wiring.settle_shortcut(classifier, layers, best_view)
     return evidence | {"summary": f"{evidence['summary']}.", "images": len(views["plain"])}
 
 
@@ -123,10 +120,16 @@ def _settle_normalisation(
         raise InputError(_question(ranking, request))
     elif request.check and (rival := _contradicting(fits[name], ranking, basis)):
         keep = "name the project with --format" if basis is Basis.GUESS else "add `check: false` to --preprocessing"
+        found = f"fit '{rival}' (misfit {fits[rival].misfit:.2f})"
+        step = "use" if _is_clear(ranking) else "give the one that it was trained with, such as"
+        step += f" {_option(request, candidates[rival])}"
+        if fits[rival].misfit > LOOSE:
+            found = f"point to a std of about {np.mean(candidates[rival][1]):.2g}, but fit no common normalisation"
+            step = f"give the one that it was trained with: {_option(request, None)}"
         raise InputError(
             f"its first BatchNorm's statistics contradict the normalisation {_values(stated)} (misfit "
-            f"{fits[name].misfit:.2f} on the training images), and fit '{rival}' (misfit {fits[rival].misfit:.2f}). "
-            f"If you are sure of the first, {keep}. Otherwise use {_option(request, candidates[rival])}"
+            f"{fits[name].misfit:.2f} on the training images), and {found}. If you are sure of it, {keep}. "
+            f"Otherwise {step}"
         )
     else:
         summary = _verdict(fits[name], ranking)
@@ -137,14 +140,14 @@ def _settle_normalisation(
 def _is_beyond_doubt(stated: Fit, size: int, basis: Basis) -> bool:
     """Whether a normalisation needs no comparing with the others, which takes long on large images."""
     is_plausible = stated.gap < _GROSS_GAP or basis is Basis.PUBLISHED
-    return stated.misfit <= _EXACT or (size > MAX_UNCROPPED and is_plausible)
+    return stated.misfit <= EXACT or (size > MAX_UNCROPPED and is_plausible)
 
 
 def _is_clear(ranking: Ranking) -> bool:
     best, second = ranking[0][0].misfit, ranking[1][0].misfit
-    if best <= _GOOD:
+    if best <= GOOD:
         return second - best >= max(0.2, 0.15 * best)
-    return best <= _LOOSE and second >= 2 * best
+    return best <= LOOSE and second >= 2 * best
 
 
 def _commonest_near(ranking: Ranking) -> str | None:
@@ -154,32 +157,29 @@ def _commonest_near(ranking: Ranking) -> str | None:
 
 
 def _contradicting(stated: Fit, ranking: Ranking, basis: Basis) -> str | None:
-    """The rival that fits while the stated one does not. A model that last saw other images, or none, fits neither."""
+    """The rival that fits, or at least has the right variances, while the stated one is far off."""
     best, name = ranking[0]
-    if basis is Basis.GUESS and best.misfit <= _EXACT and stated.misfit >= best.misfit + 0.5:
+    if basis is Basis.GUESS and best.misfit <= EXACT and stated.misfit >= best.misfit + 0.5:
         return name
-    if best.misfit <= _LOOSE and _is_far_behind(stated, best):
+    if best.misfit <= LOOSE and stated.is_far_behind(best):
         return name
     # On images of quite another kind, such as line drawings, a rival can come near by chance, but fits no better.
     is_gross = stated.gap >= _GROSS_GAP and stated.misfit >= 3 * best.misfit
     return _commonest_near(ranking) if is_gross and basis is not Basis.PUBLISHED else None
 
 
-def _is_far_behind(fit: Fit, rival: Fit) -> bool:
-    return fit.misfit >= 4 + 8 * rival.misfit
-
-
 def _verdict(stated: Fit, ranking: Ranking) -> str:
     if len(ranking) > 1 and _is_clear(ranking) and ranking[0][0] != stated:
         return (
-            f"The first BatchNorm's statistics do not rule out this normalisation (misfit {stated.misfit:.2f}), "
-            f"though they are closer to {_listing(ranking, 1)}"
+            f"The first BatchNorm's statistics are closer to {_listing(ranking, 1)} than to this normalisation "
+            f"(misfit {stated.misfit:.2f}), but not by enough to rule it out"
         )
-    if stated.misfit <= _LOOSE:
+    if stated.misfit <= LOOSE:
         return f"The first BatchNorm's statistics fit this normalisation (misfit {stated.misfit:.2f})"
-    if stated.is_near(_SMALL_GAP):
-        return "The first BatchNorm's statistics roughly agree with this normalisation"
-    return "The first BatchNorm's statistics do not come from these images, so the normalisation is unchecked"
+    return (
+        f"The normalisation is unconfirmed: the first BatchNorm's statistics do not fit it (misfit "
+        f"{stated.misfit:.2f}), so either they come from other images or it is wrong"
+    )
 
 
 def _question(ranking: Ranking, request: Request) -> str:
@@ -187,11 +187,13 @@ def _question(ranking: Ranking, request: Request) -> str:
     found = f"no file records its normalisation. Its first BatchNorm's statistics rank {_listing(ranking, 3)}."
     if _is_clear(ranking):
         return f"{found} Take the first with --preprocessing auto, or with {_option(request, COMMON[name])}"
-    doubt = "None is clearly ahead."
-    if best.misfit > _LOOSE:
-        doubt = "None fits well, so these may not be its training images, or not at their size."
-        name = _commonest_near(ranking) or name
-    return f"{found} {doubt} Give the one that it was trained with, such as {_option(request, COMMON[name])}"
+    if best.misfit > LOOSE:
+        return (
+            f"{found} None fits: it had another, or these are not its training images, or not at their size. "
+            f"Give the one that it was trained with: {_option(request, None)}"
+        )
+    example = _option(request, COMMON[name])
+    return f"{found} None is clearly ahead. Give the one that it was trained with, such as {example}"
 
 
 def _listing(ranking: Ranking, count: int) -> str:
@@ -203,44 +205,12 @@ def _values(normalisation: Normalisation) -> str:
     return f"mean: [{mean}], std: [{std}]"
 
 
-def _option(request: Request, normalisation: Normalisation) -> str:
-    """The option to paste, with the user's other values kept."""
+def _option(request: Request, normalisation: Normalisation | None) -> str:
+    """The option to paste, or with no normalisation to fill in, with the user's other values kept."""
     others = [
         f"{key}: {'null' if value is None else value}, "
         for key, value in request.overrides.items()
         if key not in ("mean", "std")
     ]
-    return f"--preprocessing '{{{''.join(others)}{_values(normalisation)}}}'"
-
-
-def _settle_stem(
-    classifier: Classifier, layers: list[nn.BatchNorm2d], views: dict[str, Tensor], request: Request
-) -> str:
-    """A ResNet's keys do not show whether a max-pool follows its first convolution, but the next BatchNorm does."""
-    backbone: Any = classifier.backbone
-    architecture = classifier.architecture
-    if architecture is None or not (hasattr(backbone, "maxpool") and hasattr(backbone, "layer1")):
-        return ""
-    layer = next((layer for layer in layers if layer in set(backbone.layer1.modules())), None)
-    if layer is None:
-        return ""
-    normalisation = (classifier.preprocessing.mean, classifier.preprocessing.std)
-    stated = statistics.best_fit(backbone, layer, views, normalisation)
-    if stated.misfit <= _GOOD:
-        return ""
-    own = backbone.maxpool
-    had_pool = not isinstance(own, nn.Identity)
-    backbones.set_max_pool(backbone, architecture.backbone, not had_pool)
-    other = statistics.best_fit(backbone, layer, views, normalisation)
-    if not (other.is_near(0.5) and _is_far_behind(stated, other)):
-        backbone.maxpool = own
-        return ""
-    stem = _OTHER_STEM[architecture.stem if had_pool or architecture.stem != "default" else "cifar"]
-    found = f"{'no' if had_pool else 'a'} max-pool after its first convolution"
-    require(
-        request.auto and request.stem is None,
-        f"its stored statistics show that it was trained with {found} (misfit {other.misfit:.2f}, against "
-        f"{stated.misfit:.2f} as it was read). Use --stem {stem}",
-    )
-    classifier.architecture = replace(architecture, stem=stem)
-    return f", and the next one's show {found}"
+    values = _values(normalisation) if normalisation else "mean: [R, G, B], std: [R, G, B]"
+    return f"--preprocessing '{{{''.join(others)}{values}}}'"

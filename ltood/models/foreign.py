@@ -17,11 +17,13 @@ def read_foreign(source: str, content: Any, request: Request, network: custom.Ne
     if content is None and not isinstance(network, nn.Module):
         require(network is None, "--network needs the file of the weights, and this is a whole model")
         return _read_from_library(source, request)
-    tensors = None if content is None else state.flatten(content)
+    tensors = None if content is None else state.with_listed_average_named(state.flatten(content), request.weights)
     require(tensors is None or tensors, "it holds no state dict")
     if network is not None:
         require(request.format is None, "--network builds the whole model; leave out --format")
         allowed = ["preprocessing", "network_args", *([] if tensors is None else ["weights"])]
+        if request.head.file and tensors is not None:
+            allowed.append("head")
         request.refuse_others("the network's own code is the whole model", *allowed)
         return custom.read_custom(network, tensors, request)
     assert tensors is not None

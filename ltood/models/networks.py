@@ -88,20 +88,33 @@ class WideResNet(nn.Module):
         return F.relu(self.bn1(self.block3(self.block2(self.block1(self.conv1(x)))))).mean((2, 3))
 
 
-class _PaddedShortcut(nn.Module):
-    """He et al.'s option A, which has no weights: every other pixel, between two halves of zero channels."""
+SHORTCUTS = ("centred", "appended", "pooled_centred", "pooled_appended")
 
-    def __init__(self, added: int, stride: int) -> None:
+
+class PaddedShortcut(nn.Module):
+    """He et al.'s option A, which has no weights, in one of the `SHORTCUTS`.
+
+    It takes every other pixel, or if pooled the mean of each 2 x 2. The new channels are zeros, which are appended, or
+    put on both sides of the old ones.
+    """
+
+    def __init__(self, added: int, stride: int, kind: str) -> None:
         super().__init__()
-        self.added, self.stride = added, stride
+        self.added = added
+        self.stride = stride
+        self.kind = kind
 
     def forward(self, x: Tensor) -> Tensor:
-        before = self.added // 2
-        return F.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, before, self.added - before))
+        if self.kind.startswith("pooled"):
+            x = F.avg_pool2d(x, self.stride, ceil_mode=True)
+        else:
+            x = x[:, :, :: self.stride, :: self.stride]
+        before = self.added // 2 if self.kind.endswith("centred") else 0
+        return F.pad(x, (0, 0, 0, 0, before, self.added - before))
 
 
 class _ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool, projection: bool) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool, projection: bool, shortcut: str) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
         self.bottleneck = bottleneck
@@ -118,7 +131,7 @@ class _ResidualBlock(nn.Module):
         elif projection:
             self.downsample = nn.Sequential(_conv(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs))
         else:
-            self.downsample = _PaddedShortcut(self.outputs - inputs, stride)
+            self.downsample = PaddedShortcut(self.outputs - inputs, stride, shortcut)
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
@@ -136,6 +149,7 @@ class CifarResNet(nn.Module):
         projection: Where the shape changes, the shortcut is a 1 x 1 convolution, and not padding with zeros.
         bottleneck: Blocks of three convolutions, whose output is four times as wide.
         stem_width: The first convolution's channels; by default the first stage's.
+        shortcut: Without `projection`, one of `SHORTCUTS`; see `PaddedShortcut`.
 
     Example:
         >>> CifarResNet(blocks=(5, 5, 5))(torch.zeros(2, 3, 32, 32)).shape
@@ -149,8 +163,10 @@ class CifarResNet(nn.Module):
         projection: bool = False,
         bottleneck: bool = False,
         stem_width: int | None = None,
+        shortcut: str = "centred",
     ) -> None:
         super().__init__()
+        require(shortcut in SHORTCUTS, f"shortcut is one of {', '.join(SHORTCUTS)}, not '{shortcut}'")
         widths = widths or [16 * 2**stage for stage in range(len(blocks))]
         require(len(widths) == len(blocks), "blocks and widths need one value each for every stage")
         inputs = stem_width or widths[0]
@@ -162,7 +178,7 @@ class CifarResNet(nn.Module):
             stage = nn.Sequential()
             for index in range(count):
                 stride = 2 if index == 0 and number > 1 else 1
-                block = _ResidualBlock(inputs, width, stride, bottleneck, projection)
+                block = _ResidualBlock(inputs, width, stride, bottleneck, projection, shortcut)
                 stage.append(block)
                 inputs = block.outputs
             self.add_module(f"layer{number}", stage)

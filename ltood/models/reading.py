@@ -76,6 +76,7 @@ def assemble(
     )
     classifier = Classifier.around(backbone, architecture, preprocessing)
     load_exactly(classifier.head.linear, {"weight": layer.weight, "bias": layer.bias})
+    classifier.assumption = layer.assumption
     return classifier.eval()
 
 

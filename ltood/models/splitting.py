@@ -49,9 +49,12 @@ class _Watcher(TorchFunctionMode):
 
 
 class UpToLastLayer(nn.Module):
-    """A backbone that runs a whole network and gives the input of its product number `position`."""
+    """A backbone that runs a whole network and gives the input of its product number `position`.
 
-    def __init__(self, network: nn.Module, position: int) -> None:
+    With no position, the network has no last layer, and its output is the features.
+    """
+
+    def __init__(self, network: nn.Module, position: int | None) -> None:
         super().__init__()
         self.network = network
         self.position = position
@@ -62,7 +65,10 @@ class UpToLastLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with _Watcher() as watcher:
-            self.network(x.contiguous())  # `view`, which much code uses, fails on channels-last maps
+            output = self.network(x.contiguous())  # `view`, which much code uses, fails on channels-last maps
+        if self.position is None:
+            require(len(_matrices(output)) == 1, "the network does not return one feature vector for each image")
+            return _matrices(output)[0]
         return watcher.inputs[self.position].flatten(1)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ltood.errors import InputError, require
@@ -14,13 +16,14 @@ from ltood.errors import InputError, require
 State = dict[str, Tensor]
 
 _TRAINING_ENTRIES = re.compile(r"optim|sched|scaler|callbacks|loops|rng|hyper_?param|^(args|opt|amp)$", re.IGNORECASE)
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)", re.IGNORECASE)
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)", re.IGNORECASE)
 # What losses, metrics, weight averaging and profilers keep in a state dict. None of it takes part in a prediction.
 _BOOKKEEPING = re.compile(
     r"criteri|loss|metric|(?<![a-z])(acc|accuracy|queue|prior)(?![a-z])|(class|cls)_(weight|count|num|freq)"
     r"|n_averaged|total_(ops|params)|num_batches_tracked",
     re.IGNORECASE,
 )
+_LISTED = "shadow_params"  # the entry in which torch_ema keeps the averaged parameters, as a list without names
 _ACTS_ON_OUTPUT = re.compile(r"(bias|running_\w+|mean|std|scale\w*|temp\w*|tau|sigma|learned_norm|\bs)$")
 
 
@@ -51,6 +54,8 @@ def flatten(content: Any, prefix: str = "") -> State:
         return {}
     if {"current_model_state", "state_dict"} <= content.keys():  # as Lightning's WeightAveraging saves
         content = {"model": content["current_model_state"], "averaged": content["state_dict"]}
+    if any(isinstance(value, np.ndarray) and str(key).rpartition(".")[2] == "weight" for key, value in content.items()):
+        content = {key: torch.tensor(value) if _is_numeric(value) else value for key, value in content.items()}
     # A tensor among other values, such as the best accuracy, is no weight. A weight's name has a dot, or neighbours do.
     is_state = all(isinstance(value, Tensor) for value in content.values()) or any(
         isinstance(value, Tensor) and "." in str(key) for key, value in content.items()
@@ -60,9 +65,33 @@ def flatten(content: Any, prefix: str = "") -> State:
         if isinstance(value, Tensor):
             if is_state:
                 tensors[plain_key(f"{prefix}{key}")] = value
+        elif key == _LISTED and isinstance(value, list):
+            tensors |= flatten(dict(enumerate(value)), f"{prefix}{key}.")
         elif not _TRAINING_ENTRIES.search(str(key)):
             tensors |= flatten(value, f"{prefix}{key}.")
     return tensors
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+
+
+def with_listed_average_named(tensors: State, choice: str | None) -> State:
+    """Give averaged parameters that are only a list the names of the plain ones, which are in the same order."""
+    listed = {key: value for key, value in tensors.items() if re.search(rf"{_LISTED}\.\d+$", key)}
+    if not listed:
+        return tensors
+    plain = {key: value for key, value in tensors.items() if key not in listed}
+    parameters = [key for key in without_bookkeeping(plain, {}) if ".running_" not in key]
+    if [plain[key].shape for key in parameters] != [value.shape for value in listed.values()]:
+        require(
+            choice is not None and not _AVERAGED.search(choice),
+            f"its averaged weights ({_LISTED}) have no names, and do not match the plain ones one by one. Read the "
+            "plain ones with --weights model, or copy the average into the model and save its state dict.",
+        )
+        return plain
+    prefix = next(iter(listed)).rpartition(".")[0]
+    return plain | {f"{prefix}.{key}": value for key, value in zip(parameters, listed.values(), strict=True)}
 
 
 def roots(tensors: State, keys: Collection[str]) -> list[str]:
@@ -85,6 +114,9 @@ def locate(tensors: State, found: list[str], choice: str | None) -> Located:
     """The copy that `choice` names, of those whose prefixes are `found`."""
     root = _choose(found, choice, is_averaged=any(key.endswith("n_averaged") for key in tensors))
     others = [other for other in found if other != root]
+    plain = [other for other in others if not _AVERAGED.search(other)]
+    if _AVERAGED.search(root) and len(plain) == 1:
+        tensors = tensors | _missing_buffers(tensors, root, plain[0])
     inside, beside = {}, {}
     for key, value in tensors.items():
         if any(_is_nearer(key, other, root) for other in others):
@@ -94,6 +126,20 @@ def locate(tensors: State, found: list[str], choice: str | None) -> Located:
         else:
             beside[key] = value
     return Located(root, inside, beside)
+
+
+def _missing_buffers(tensors: State, averaged: str, plain: str) -> State:
+    """An average often has only the parameters, and is used with the plain model's buffers."""
+    own, other = averaged.split(".")[:-1], plain.split(".")[:-1]
+    while own and other and own[-1] == other[-1]:  # up to the whole model, whose head may lie beside the backbone
+        del own[-1], other[-1]
+    averaged, plain = ".".join([*own, ""]), ".".join([*other, ""])
+    buffers = {
+        averaged + key.removeprefix(plain): value
+        for key, value in tensors.items()
+        if key.startswith(plain) and not key.startswith(averaged) and not key.endswith(("weight", "bias"))
+    }
+    return {key: value for key, value in buffers.items() if key not in tensors}
 
 
 def _is_nearer(key: str, other: str, root: str) -> bool:

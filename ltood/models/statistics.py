@@ -33,6 +33,11 @@ _PIXELS_AT_ONCE = 2**15
 _MAX_PIXELS = 2**22
 MIN_IMAGES = 32
 
+# Misfits.
+EXACT = 0.5  # as close as a plain recipe on the same images comes
+GOOD = 2.0  # as close as a recipe with strong augmentation comes
+LOOSE = 6.0  # past this the images are not those of the training, or the statistics are not from a training
+
 
 @dataclass(frozen=True, order=True)
 class Fit:
@@ -50,6 +55,9 @@ class Fit:
     def is_near(self, gap: float) -> bool:
         """Whether the variances agree within `gap`, channel by channel and not merely on average."""
         return self.gap <= gap and self.correlation >= 0.7
+
+    def is_far_behind(self, rival: "Fit") -> bool:
+        return self.misfit >= 4 + 8 * rival.misfit
 
 
 class _Reached(Exception):

@@ -219,8 +219,13 @@ def read_transformers(source: str, config: dict[str, Any], request: Request) -> 
     """A transformers image classifier, from a folder or the Hub."""
     try:
         stock = hub.preprocessing(source)
-    except InputError:
+    except InputError as error:
         if not (request.states_normalisation and "size" in request.overrides):
+            require(
+                not isinstance(error.__cause__, OSError),
+                "it has no image processor (preprocessor_config.json) that can be read. Give the size and the "
+                "normalisation that it was trained with: --preprocessing '{size: N, mean: [R, G, B], std: [R, G, B]}'",
+            )
             raise
         stock = Preprocessing(32)
     preprocessing = stock.changed(request.overrides)

@@ -32,13 +32,23 @@ _PLAIN_DATA: list[Any] = [
 _HARMLESS_CALLS = (
     r"(pathlib|datetime|collections|omegaconf)\..+|functools\.partial|builtins\.range|.+\.InterpolationMode"
 )
+_RANDOM_GENERATORS = r"numpy\.random\..+|random\.Random|torch\._C\.Generator"
 _PATHS = [f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")]
+
+
+class _Discarded:
+    """In place of a random generator, whose state is no dict."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 class _StandInType(type):
     pickled_name: str
 
     def __call__(cls, *arguments: Any) -> Any:
+        if re.fullmatch(_RANDOM_GENERATORS, cls.pickled_name):
+            return _Discarded()
         if not re.fullmatch(_HARMLESS_CALLS, cls.pickled_name):
             raise pickle.UnpicklingError(f"GLOBAL {cls.pickled_name} is called")
         return OrderedDict()
@@ -62,7 +72,8 @@ def load(file: Path) -> Any:
         "numpy._core.multiarray.",
     )
     stand_ins = [_stand_in(name) for name in names if not name.startswith(rebuilt)]
-    with torch.serialization.safe_globals([*_PLAIN_DATA, *stand_ins]), warnings.catch_warnings(action="ignore"):
+    allowed = [*_PLAIN_DATA, _Discarded, *stand_ins]
+    with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         content = torch.load(file, map_location="cpu", weights_only=True)
     parts = [content, *(content.values() if isinstance(content, dict) else ())]
     if any(isinstance(part, OrderedDict) and hasattr(part, "_modules") for part in parts) and not flatten(content):

@@ -19,6 +19,7 @@ class Block(nn.Module):
         self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(width)
         self.shortcut = None
+        self.pad = None  # a function in place of the usual shortcut without weights
         if projection and stride == 2:
             self.shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
 
@@ -26,6 +27,8 @@ class Block(nn.Module):
         out = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
         if self.shortcut:
             x = self.shortcut(x)
+        elif x.shape != out.shape and self.pad:
+            x = self.pad(x)
         elif x.shape != out.shape:
             zeros = torch.zeros_like(out[:, : out.shape[1] // 4])
             x = torch.cat([zeros, x[:, :, ::2, ::2], zeros], 1)

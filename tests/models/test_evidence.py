@@ -8,12 +8,13 @@ import torch
 import yaml
 from sklearn.datasets import load_sample_images
 from torch import nn
+from torch.nn import functional as F
 from torchvision.transforms import v2
 
 import ltood
 from ltood.data.sources import open_source
 from ltood.models.normalisations import COMMON
-from tests.models.networks import ResNet, assert_gives, load, seasoned
+from tests.models.networks import QUARTER, ResNet, assert_gives, load, seasoned
 from tests.support import noise
 
 
@@ -27,9 +28,10 @@ def photos():
 
 
 @torch.no_grad()
-def trained_on(photos, normalisation, **options):
+def trained_on(photos, normalisation, pad=None, **options):
     """A network whose BatchNorms have seen the images through the usual CIFAR recipe."""
     network = ResNet(head=nn.Linear(32, 5), **options)
+    network.layer2[0].pad = network.layer3[0].pad = pad
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
@@ -42,7 +44,7 @@ def pasted(refusal):
     return yaml.safe_load(re.search(r"--preprocessing '(.*?)'", str(refusal.value))[1])
 
 
-@pytest.mark.parametrize("name", ["CIFAR-10, std 0.20", "ImageNet", "none"])
+@pytest.mark.parametrize("name", ["CIFAR-10, std 0.20", "ImageNet", "none", "ImageNet, mean only"])
 def test_auto_finds_the_normalisation_and_the_question_names_it(name, photos, tmp_path):
     theirs = trained_on(photos[:300], name)
     model = load(tmp_path, theirs.state_dict(), preprocessing="auto", images=photos[300:])
@@ -74,6 +76,36 @@ def test_a_max_pool_that_the_keys_do_not_show(photos, tmp_path):
         ltood.models.checkpoints.save_classifier(model, tmp_path / "model.ckpt")
         assert_gives(model, theirs)
         assert_gives(ltood.load_classifier(tmp_path), theirs)
+
+
+def appended(x):
+    return torch.cat([x, 0 * x], 1)
+
+
+@pytest.mark.parametrize("pad", [lambda x: appended(x[:, :, ::2, ::2]), lambda x: appended(F.avg_pool2d(x, 2))])
+def test_another_shortcut_that_the_keys_do_not_show(pad, photos, tmp_path):
+    theirs = trained_on(photos[:300], "ImageNet", pad)
+    model = load(tmp_path, theirs.state_dict(), preprocessing="auto", images=photos[300:])
+    assert "appended" in model.provenance.evidence["summary"]
+    ltood.models.checkpoints.save_classifier(model, tmp_path / "model.ckpt")
+    assert_gives(model, theirs)
+    assert_gives(ltood.load_classifier(tmp_path), theirs)
+
+
+def test_a_shortcut_of_no_known_kind_is_refused(photos, tmp_path):
+    theirs = trained_on(photos[:300], "ImageNet", lambda x: x[:, :, ::2, ::2].repeat(1, 2, 1, 1))
+    with pytest.raises(ltood.InputError, match=r"contradict the usual zero-padding shortcut.*--network"):
+        load(tmp_path, theirs.state_dict(), preprocessing="auto", images=photos[300:])
+
+
+def test_a_normalisation_that_does_not_fit_is_never_recommended(photos, tmp_path):
+    weights = trained_on(photos[:300], "none").state_dict()
+    weights["bn1.running_mean"] -= 0.25 * weights["conv1.weight"].sum((1, 2, 3))  # as with a mean of 0.25
+    for preprocessing in ("auto", QUARTER):
+        with pytest.raises(ltood.InputError, match=r"trained with: --preprocessing '{mean: \[R, G, B\]"):
+            load(tmp_path, weights, preprocessing=preprocessing, images=photos[300:])
+    model = load(tmp_path, weights, preprocessing={"mean": (0, 0, 0), "std": (1, 1, 1)}, images=photos[300:])
+    assert "unconfirmed" in model.provenance.evidence["summary"]
 
 
 def test_other_images_raise_no_alarm_and_choose_nothing(photos, tmp_path):

@@ -1,8 +1,10 @@
 """Small networks from their keys, their heads, and the wrappers that training scripts put around them."""
 
 import argparse
+import copy
 import dataclasses
 import datetime
+import random
 import re
 from pathlib import Path
 
@@ -100,7 +102,7 @@ def test_a_head_in_a_file_of_its_own_replaces_the_backbones(tmp_path):
         (lambda: under("head.", nn.Linear(5, 3)), "unexplained .head.weight.*--network"),
         (lambda: under("second.", nn.Linear(32, 3)), "2 layers on its features.*--head second"),
         (lambda: under("neck.", nn.BatchNorm1d(32)), "unexplained .neck.bias"),
-        (lambda: under("projection.", nn.Linear(32, 32)), "unexplained .projection"),
+        (lambda: under("projection.", nn.Linear(32, 32)), "may read the output of projection"),
         (lambda: {"temperature": torch.tensor(1.5)}, "unexplained .temperature.*--head"),
         (lambda: {"mean": torch.ones(3)}, "unexplained .mean"),
     ],
@@ -108,6 +110,89 @@ def test_a_head_in_a_file_of_its_own_replaces_the_backbones(tmp_path):
 def test_what_could_change_the_logits_is_never_passed_over(beside, message, tmp_path):
     with pytest.raises(ltood.InputError, match=message):
         load(tmp_path, under("net.", ResNet(head=nn.Linear(32, 5))) | beside(), preprocessing=QUARTER)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "last"),
+    [
+        ({"fc1": (32, 32)}, "fc2"),
+        ({"pre_logits.fc": (32, 32)}, "classifier"),
+        ({"proj": (32, 32)}, "classifier"),
+        ({"linear.0": (32, 32)}, "linear.2"),
+        ({"neck.0": (32, 48), "neck.2": (48, 32)}, "fc"),
+    ],
+)
+def test_a_hidden_layer_is_never_dropped(hidden, last, tmp_path):
+    weights = ResNet().state_dict()
+    for name, sizes in hidden.items():
+        weights |= under(f"{name}.", nn.Linear(*sizes))
+    torch.save(nn.Linear(32, 5).state_dict(), tmp_path / "head.pth")
+    for head in (None, last, tmp_path / "head.pth"):
+        with pytest.raises(ltood.InputError, match=r"several layers.*--network") as refusal:
+            load(tmp_path, weights | under(f"{last}.", nn.Linear(32, 5)), preprocessing=QUARTER, head=head)
+        assert "--head" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("head", [lambda: nn.Linear(32, 5), lambda: NormedLinear(32, 5)])
+def test_a_layer_named_linear_is_chosen_from_side_branches(head, tmp_path):
+    theirs = seasoned(ResNet(head=head()))
+    projection = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 128))
+    weights = theirs.state_dict() | under("rot_head.", nn.Linear(32, 4)) | under("head.", projection)
+    with pytest.raises(ltood.InputError, match=r"logits: --head linear \(5 outputs\)"):
+        load(tmp_path, weights, preprocessing=QUARTER)
+    assert_gives(load(tmp_path, weights, preprocessing=QUARTER, head="linear"), theirs)
+
+
+def test_the_kind_of_a_scaled_head_is_asked_for_or_said_to_be_assumed(tmp_path):
+    theirs = seasoned(ResNet(head=Cosine(32, 5, 16.0)))
+    weights = {key.replace("scale", "logit_scale"): value for key, value in theirs.state_dict().items()}
+    for head in (None, {"scale": 16}):
+        with pytest.raises(ltood.InputError, match=r"logit_scale = 16.*cosine, normed or linear.*KIND.*--network"):
+            load(tmp_path, weights, preprocessing=QUARTER, head=head)
+    told = load(tmp_path, weights, preprocessing=QUARTER, head={"kind": "cosine", "scale": 16})
+    assert_gives(told, theirs)
+    assert "assumed" not in told.summary()
+    assert re.search("assumed.*kind: normed", load(tmp_path, theirs.state_dict(), preprocessing=QUARTER).summary())
+
+
+@pytest.mark.parametrize(
+    ("beside", "names"),
+    [
+        ({"classes": ("b", "c", "a")}, "bca"),
+        ({"class_names": np.array(["b", "c", "a"])}, "bca"),
+        ({"classes": ["a", "b", "c"], "class_to_idx": {"a": 2, "b": 0, "c": 1}}, "bca"),
+        ({"hyper_parameters": AttributeDict(idx_to_class={"2": "a", "0": "b", "1": "c"})}, "bca"),
+        ({"args": argparse.Namespace(classes=3, class_names=["b", "c", "a"])}, "bca"),
+        ({"classes": ["a", "b"], "class_names": [4, 5, 6], "class_to_idx": {"a": 1, "b": 2, "c": 3}}, None),
+    ],
+)
+def test_class_names_beside_the_weights(beside, names, tmp_path):
+    model = load(tmp_path, {"model": ResNet(head=nn.Linear(32, 3)).state_dict()} | beside, preprocessing=QUARTER)
+    assert model.provenance.classes == (names and list(names))
+
+
+def test_an_average_of_the_parameters_alone(tmp_path):
+    raw = seasoned(ResNet(head=nn.Linear(32, 5)))
+    ema = copy.deepcopy(raw).requires_grad_(False)
+    for parameter in ema.parameters():
+        parameter *= 1.1
+    listed = list(ema.parameters())
+    for average in (dict(ema.named_parameters()), {"decay": 0.99, "shadow_params": listed}):
+        content = {"model": raw.state_dict(), "ema": average}
+        with pytest.raises(ltood.InputError, match="2 sets of weights"):
+            load(tmp_path, content, preprocessing=QUARTER)
+        for name, theirs in [("ema", ema), ("model", raw)]:
+            assert_gives(load(tmp_path, content, preprocessing=QUARTER, weights=name), theirs)
+    content = {"model": raw.state_dict(), "ema": {"shadow_params": listed[3:]}}
+    with pytest.raises(ltood.InputError, match=r"shadow_params.*--weights model"):
+        load(tmp_path, content, preprocessing=QUARTER)
+    assert_gives(load(tmp_path, content, preprocessing=QUARTER, weights="model"), raw)
+
+
+def test_weights_as_numpy_arrays(tmp_path):
+    theirs = seasoned(ResNet(head=nn.Linear(32, 5)))
+    arrays = {key: value.numpy() for key, value in theirs.state_dict().items()}
+    assert_gives(load(tmp_path, arrays, preprocessing=QUARTER), theirs)
 
 
 @dataclasses.dataclass
@@ -124,6 +209,7 @@ def test_prefixes_losses_and_other_objects_beside_the_weights(tmp_path):
         "hyper_parameters": AttributeDict(settings=Settings(), day=datetime.date(2024, 1, 1)),
         "model": nn.Sequential(nn.Linear(2, 2)),
         "names": np.array(["a", "b"]),
+        "generators": [np.random.default_rng(0), np.random.RandomState(0), random.Random(0), torch.Generator()],
         "optimizer": torch.optim.Adam(theirs.parameters()).state_dict(),
     }
     assert_gives(load(tmp_path, content, preprocessing=QUARTER), theirs)

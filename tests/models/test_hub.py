@@ -14,7 +14,7 @@ import ltood
 from ltood.models.backbones import stock_preprocessing
 from ltood.models.checkpoints import save_classifier
 from ltood.models.classifier import Architecture, Classifier
-from tests.models.networks import assert_gives, seasoned
+from tests.models.networks import QUARTER, assert_gives, seasoned
 from tests.support import noise
 
 transformers = pytest.importorskip("transformers")
@@ -81,6 +81,14 @@ def test_a_models_own_code_is_never_run(tmp_path):
     with pytest.raises(ltood.InputError, match="never runs a model's remote code"):
         ltood.load_classifier(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_without_an_image_processor_is_told_the_option(tmp_path):
+    theirs = saved("vit", tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(ltood.InputError, match=r"no image processor.*--preprocessing '{size: N, mean: .*, std: "):
+        ltood.load_classifier(tmp_path)
+    assert_gives(ltood.load_classifier(tmp_path, preprocessing=QUARTER | {"size": 32}), lambda x: theirs(x).logits)
 
 
 def test_a_backbone_is_not_given_a_random_head(tmp_path):

@@ -123,6 +123,31 @@ def test_a_network_file_is_imported_only_when_it_is_named(tmp_path):
     assert_gives(ltood.load_classifier(tmp_path, network=network), theirs)
 
 
+@pytest.mark.parametrize("has_head", [True, False])
+@pytest.mark.parametrize("prefix", ["", "module.fc."])
+def test_a_network_whose_head_was_saved_apart(has_head, prefix, tmp_path):
+    def network():
+        return ResNet(head=nn.Linear(32, 5) if has_head else None)
+
+    body = seasoned(network())
+    head = nn.Linear(32, 5)
+    weights = {prefix + key: value for key, value in head.state_dict().items()}
+    torch.save({"classifier": weights, "classes": list("abcde")}, tmp_path / "head.pth")
+    stale = body.state_dict()
+    body.linear = None
+    for content in (stale, body.state_dict()):
+        model = load(
+            tmp_path, content, network=network, preprocessing=QUARTER | {"size": 32}, head=tmp_path / "head.pth"
+        )
+        assert_gives(model, lambda x: head(body(x)))
+    assert model.provenance.classes == list("abcde")
+    save_classifier(model, tmp_path / "model.ckpt")
+    assert_gives(ltood.load_classifier(tmp_path, network=network), lambda x: head(body(x)))
+    torch.save(nn.Linear(20, 7).state_dict(), tmp_path / "head.pth")
+    with pytest.raises(ltood.InputError, match="fits no layer of network"):
+        load(tmp_path, stale, network=network, preprocessing=SMALL, head=tmp_path / "head.pth")
+
+
 def test_a_registered_backbone(tmp_path, monkeypatch):
     monkeypatch.setattr(backbones, "_registered", {})
 
