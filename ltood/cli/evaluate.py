@@ -114,7 +114,7 @@ def main(args: list[str]) -> None:
             splits = data.splits_for(request_of(model))
             require_evaluable(splits, options, is_frozen=model.provenance.probe is not None)
             model.preprocessing = splits.preprocessing or model.preprocessing
-            require_class_orders(Network(model.to(device)), splits)
+            require_class_orders(Network(model.to(device)), splits, is_stated=bool(config["classes"]))
             lifecycle.announce(splits)
             lifecycle.begin(folder, config, loggers, model.provenance.method, splits.name)
             if is_first_process():

@@ -85,7 +85,10 @@ class _Labels:
 
     def unknown_class(self, name: str, known: Sequence[str]) -> InputError:
         cause = unknown("class", name, known, show_all=False)
-        return InputError(f"{self.images}: {cause} Images of classes that the model lacks belong in data.ood.")
+        return InputError(
+            f"{self.images}: {cause} Images of classes that the model lacks belong in data.ood. If a checkpoint "
+            "spells its classes differently, name its outputs with --classes."
+        )
 
     def places_among_numbers(self, known: Sequence[int]) -> np.ndarray:
         """Each label's place among classes that are named by numbers, such as the folders 0, 1, 10, 2."""
@@ -226,10 +229,11 @@ class Numbering:
         )
 
     def require_model_order(self, predicted: ArrayLike, labels: ArrayLike) -> None:
-        """Check an assumed order against the model's predictions for training images, numbered by `apply`."""
+        """Check the model's order, named or assumed, against its predictions for training images after `apply`."""
+        names = self.classes
         if self.order_is_assumed:
             names = self._train_names() or self._in_output_order(self._train.numbers.tolist())
-            require_class_order(predicted, labels, self.count, names)
+        require_class_order(predicted, labels, self.count, names)
 
     def require_set_order(self, predicted: ArrayLike, images: ImageSet) -> None:
         """Check the labels of a set, as `apply` gave it, against the model's predictions for its images."""

@@ -1,4 +1,4 @@
-"""Where no names tie labels to a model's outputs, its predictions must bear out the order that is assumed."""
+"""A model's predictions must bear out the order of its classes, since names can be missing or stale."""
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ def sample_size(image_size: int) -> int:
     return 1000 if image_size <= 64 else 256
 
 
-def require_class_orders(network: Network, splits: Splits) -> None:
-    """On a few images of each class. A model that ltood trained has the order of its training set."""
+def require_class_orders(network: Network, splits: Splits, is_stated: bool = False) -> None:
+    """On a few images of each class. The model's order is beyond doubt if ltood trained it, or the user stated it."""
     numbering = splits.numbering
     if numbering is None:
         return
@@ -30,7 +30,7 @@ def require_class_orders(network: Network, splits: Splits) -> None:
             labels = [network.model(batch).logits.argmax(1) for batch in network.batches(sample, "Checking")]
         return torch.cat(labels).cpu().numpy(), sample
 
-    if numbering.order_is_assumed and network.model.provenance.train_fingerprint is None:
+    if not is_stated and network.model.provenance.train_fingerprint is None:
         predicted, sample = predicted_sample(splits.train)
         numbering.require_model_order(predicted, sample.labels)
     for key in splits.unnamed:

@@ -26,6 +26,7 @@ from ltood.extraction.network import Network
 from ltood.models.provenance import Cost
 
 UNKNOWN_COST: Cost = {"train_seconds": None, "devices": None, "device_name": None}
+_MANY_COPIES = 0.1  # of a set
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,10 @@ def _warnings(bank: Bank, protocol: Protocol, accuracy: float | None, keep: floa
         )
     if _was_trained_on_other_images(bank):
         found.append("The detectors were fitted to other training images than the model was trained on.")
+    for key, embedded in bank.by_key().items():
+        copies = sum(bank.left_out.get(key, {}).values())
+        if (share := copies / (copies + len(embedded))) >= _MANY_COPIES:
+            found.append(f"{share:.0%} of {key} was copies of other sets' images. Check that it is the set you meant.")
     unchecked = np.setdiff1d(np.flatnonzero(bank.counts), protocol.tested.labels).tolist()
     if unchecked and protocol.tested_on in ("cross-validation", "part of train"):
         names = ", ".join(bank.classes[label] if bank.classes else str(label) for label in unchecked[:10])

@@ -189,6 +189,14 @@ def test_a_model_without_names_takes_the_datas_and_is_checked(model):
         Numbering(named("ab"), None, 3, model)
 
 
+def test_stale_names_are_checked_like_missing_ones():
+    numbering = Numbering(named(["ant", "bee", "cat"]), None, 3, ["bee", "cat", "ant"])
+    labels = np.arange(30) % 3
+    numbering.require_model_order(labels, labels)
+    with pytest.raises(InputError, match=r"--classes '\[ant, bee, cat\]'"):
+        numbering.require_model_order((labels + 1) % 3, labels)
+
+
 def test_a_model_with_other_names_is_refused():
     with pytest.raises(InputError, match="Unknown class 'a'"):
         Numbering(named("ab"), None, 2, ["x", "y"])

@@ -163,6 +163,8 @@ def test_copies_move_no_figure_and_a_large_set_is_decoded_once(tmp_path, monkeyp
     assert len(decoded) == 89
     clean, leaky = results(tmp_path / "clean"), results(tmp_path / "leaky")
     assert leaky["data"]["left_out"] == {"test": {"train": 3}, "val": {"test": 3}, "ood_x": {"train": 3}}
+    assert any("of ood_x was copies" in warning for warning in leaky["warnings"])
+    assert not any("copies" in warning for warning in clean["warnings"])
     assert leaky["data"]["id"] == clean["data"]["id"] and leaky["accuracy"] == clean["accuracy"]
     assert leaky["detectors"]["hpm"]["mean"] == pytest.approx(clean["detectors"]["hpm"]["mean"])
 
