@@ -11,7 +11,7 @@ _OLD_FUSION = {"cosine_weight": 0.0, "by_class": False, "margin": 1.0}  # so tha
 
 def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any] | None) -> Results:
     """Format 1 results in today's shape. No figure changes, and `format` stays 1."""
-    added = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
+    added: Any = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
     results: Any = added | old
     results["data"] = {"format1_id": old["data"]["id"], "left_out": {}, "tested_on": "test"} | old["data"]
     entries = [dict(entry) for entry in (config or {}).get("detectors", []) if isinstance(entry, dict)]

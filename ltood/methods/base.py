@@ -317,7 +317,8 @@ class Method(LightningModule):
     def _record_settings(self) -> None:
         """What makes other runs seeds of this one. A limit on the steps that is never reached is no part of that."""
         assert self.timetable is not None
-        settings = dict(self.config_settings or settings_in_python(self)) | {"model.backbone": self.backbone}
+        settings = dict(self.config_settings or settings_in_python(self))
+        settings["model.backbone"] = self.backbone
         if settings.get("trainer.max_steps", 0) > self.timetable.steps:
             del settings["trainer.max_steps"]
         if self.splits.aux:
