@@ -11,7 +11,7 @@ _OLD_FUSION = {"cosine_weight": 0.0, "by_class": False, "margin": 1.0}  # so tha
 
 def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any] | None) -> Results:
     """Format 1 results in today's shape. No figure changes, and `format` stays 1."""
-    added: Any = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
+    added = dict.fromkeys(("settings", "progress", "evidence", "by_class", "default_reason", "verdict"))
     results: Any = added | old
     results["data"] = {"format1_id": old["data"]["id"], "left_out": {}, "tested_on": "test"} | old["data"]
     entries = [dict(entry) for entry in (config or {}).get("detectors", []) if isinstance(entry, dict)]
@@ -26,10 +26,10 @@ def upgraded_results(old: Any, scores: dict[str, Scores], config: dict[str, Any]
     if cost["train_seconds"] and "precision" not in cost:  # only a measured cost had a precision
         cost["stated"] = True
     if config and "model" in config and results["settings"] is None:  # format 1's recipe also held GPU indices
-        results["settings"] = training_settings(config, cost["devices"], cost.get("precision"))
-        if results["settings"].get("model.use_aux"):
-            results["settings"]["data.aux"] = config["data"]["aux"]
-        results["recipe"] = recipe_of(results["settings"])
+        settings = training_settings(config, cost["devices"], cost.get("precision"))
+        if settings.get("model.use_aux"):
+            settings["data.aux"] = config["data"]["aux"]
+        results |= {"settings": settings, "recipe": recipe_of(settings)}
     if old["data"]["identified_by"] == "labels and sizes":  # such a bank's id left out its head
         results["model_id"] = recipe_of({key: old[key] for key in ("model_id", "source", "accuracy")})
     return results
