@@ -26,19 +26,24 @@ from ltood.errors import InputError, require
 _LAUNCHER = "LTOOD_LAUNCHER_PID"  # for the ranks that Lightning starts from this process
 
 
+def require_srun() -> None:
+    """The shell of `sbatch` or `salloc` has the job's variables, but only `srun` gives a step's."""
+    if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
+        return
+    tasks = int(os.environ["SLURM_NTASKS"])
+    require(
+        tasks == 1 or "SLURM_JOB_ID" not in os.environ or "SLURM_STEP_ID" in os.environ,
+        f"SLURM has reserved {tasks} tasks, but this command was not started by srun, so it would wait for the "
+        "others for ever. Put `srun` before it, as in examples/train.sbatch.",
+    )
+
+
 def require_launched(count: int) -> None:
     """A job that waits for processes which nobody has started would hang."""
     if TorchElasticEnvironment.detect():
         launched = int(os.environ["WORLD_SIZE"])
     elif SLURMEnvironment.detect():
         launched = int(os.environ["SLURM_NTASKS"])
-        # A batch script's own shell has the job's variables, but only srun gives a step's.
-        is_batch_shell = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-        require(
-            launched == 1 or not is_batch_shell,
-            f"SLURM has reserved {launched} tasks, but this command was not started by srun, so it would wait for the "
-            "others for ever. Put `srun` before it, as in examples/train.sbatch.",
-        )
     else:
         return
     require(

@@ -129,6 +129,7 @@ def make_fabric(options: Options) -> Fabric:
 
 
 def _built(kind: Any, settings: Options) -> Any:
+    cluster.require_srun()  # first, as Lightning reads the variables that srun sets
     try:
         return kind(**settings)
     except (MisconfigurationException, ValueError, RuntimeError, TypeError, ImportError) as error:

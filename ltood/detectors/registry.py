@@ -98,7 +98,8 @@ def create_detector(name: str, **params: Any) -> Detector:
     """
     kind = find_detector(str(name).strip().lower())
     if kind is None:
-        raise unknown("detector", name, [*list_detectors(), *OF_A_METHOD])
+        cause = unknown("detector", name, [*list_detectors(), *OF_A_METHOD])
+        raise InputError(f"{cause} A detector of your own needs --plugin FILE.")
     arguments = named_arguments(kind.__init__)
     for key in params:
         if key not in arguments:
