@@ -10,7 +10,7 @@ data:
     svhn: {path: svhn, group: far}
     textures: {path: textures, group: far}
     places365: {path: places365, group: far}
-  ood_val:  # read only for --tune and --every_n_epochs
+  ood_val:  # chooses the default detector, and serves --tune and --every_n_epochs
     mnist: {path: mnist, limit: 1000}
 model:
   backbone: resnet18
