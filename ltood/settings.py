@@ -47,6 +47,8 @@ def training_settings(config: dict[str, Any], devices: int | None, precision: st
     settings = {"model.class_path": model["class_path"], **flatten(model.get("init_args", {}), "model.")}
     if settings.get("model.optimizer.name") != "muon":  # the others have one rate and one decay
         settings = {key: value for key, value in settings.items() if not key.startswith("model.optimizer.rest_")}
+    if not (settings.get("model.optimizer.warmup") and settings.get("model.optimizer.least_warmup_steps")):
+        settings.pop("model.optimizer.least_warmup_steps", None)  # it has no effect
     settings["data.batch_size"] = config["data"]["batch_size"]
     settings |= {
         f"trainer.{key}": trainer.get(key)

@@ -8,7 +8,7 @@ from ltood.methods.optimizers import OptimizerConfig
 from ltood.models.weightfiles import read_weights
 
 _DETECTORS = ["fusion", "hpm", "encore", "energy", "msp", "mahalanobis", "rp_md", "hc_md"]
-_REST_LR = "model.init_args.optimizer.rest_lr"
+_OPTIMIZER = {"rest_lr": 0.2, "least_warmup_steps": 0}
 
 
 def is_format1(stored: dict[str, Any]) -> bool:
@@ -20,8 +20,10 @@ def keep_old_defaults(config: Any, stored: dict[str, Any]) -> None:
     if config["detectors"] == list(DEFAULT) and stored.get("detectors") == _DETECTORS:
         config["detectors"] = _DETECTORS
     optimizer = stored.get("model", {}).get("init_args", {}).get("optimizer", {})
-    if _REST_LR in config and config[_REST_LR] == OptimizerConfig.rest_lr and optimizer.get("rest_lr") == 0.2:
-        config[_REST_LR] = 0.2
+    for option, old in _OPTIMIZER.items():
+        key = f"model.init_args.optimizer.{option}"
+        if key in config and config[key] == getattr(OptimizerConfig, option) and optimizer.get(option, old) == old:
+            config[key] = old
 
 
 def bits_of(checkpoint: Path) -> int | None:

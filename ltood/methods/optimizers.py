@@ -23,6 +23,7 @@ class OptimizerConfig:
         momentum: Of `sgd` and `muon`.
         schedule: After the warm-up. `step` divides by 10 at 60% and 80% of the steps.
         warmup: Share of the steps with a linear rise.
+        least_warmup_steps: A rise has at least so many steps, or half of all. A steeper one wrecks a short run.
         final_lr: Where `cosine` and `linear` end.
         rest_lr: With `muon`, SGD's learning rate for the head, biases and norms. Ten times the default suits a
             ResNet on CIFAR, but makes the head of a network with long features diverge.
@@ -35,6 +36,7 @@ class OptimizerConfig:
     momentum: float = 0.9
     schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
     warmup: float = 0.03
+    least_warmup_steps: int = 40
     final_lr: float = 0.0
     rest_lr: float = 0.02
     rest_weight_decay: float = 1e-3
@@ -46,6 +48,8 @@ class OptimizerConfig:
     def factor(self, step: int, steps: int) -> float:
         """The share of the peak learning rate at `step`, counted from 0."""
         rise = round(self.warmup * steps)
+        if self.warmup:
+            rise = max(rise, min(self.least_warmup_steps, steps // 2))
         if step < rise:
             return (step + 1) / rise
         done = (step - rise) / max(steps - rise, 1)

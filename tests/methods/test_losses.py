@@ -176,8 +176,14 @@ def test_muon_orthogonalises_filters_and_is_nesterov_sgd_on_the_rest():
 
 def test_schedules():
     def factors(**options):
-        return [OptimizerConfig(lr=1, **options).factor(step, 10) for step in (0, 1, 6, 8)]
+        return [OptimizerConfig(lr=1, least_warmup_steps=0, **options).factor(step, 10) for step in (0, 1, 6, 8)]
 
     assert factors(schedule="linear", warmup=0.2) == pytest.approx([0.5, 1, 0.5, 0.25])
     assert factors(schedule="step", warmup=0) == pytest.approx([1, 1, 0.1, 0.01])
     assert factors(schedule="cosine", warmup=0.2, final_lr=0.5)[2] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize(("steps", "warmup", "rise"), [(2000, 0.03, 60), (126, 0.03, 40), (10, 0.03, 5), (126, 0, 1)])
+def test_a_short_run_still_warms_up_gently(steps, warmup, rise):
+    factors = [OptimizerConfig(warmup=warmup).factor(step, steps) for step in range(steps)]
+    assert factors.index(1) + 1 == rise and factors[0] == 1 / rise
