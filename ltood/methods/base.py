@@ -298,8 +298,10 @@ class Method(LightningModule):
     def configure_optimizers(self) -> Any:
         timetable = self.plan()
         config = self.optimizer_config
-        fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
-        optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused)
+        is_cuda = self.device.type == "cuda"
+        fused = is_cuda and not self.trainer.gradient_clip_val
+        bf16 = is_cuda and self.trainer.precision == "bf16-mixed"
+        optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused, bf16)
 
         def factor(step: int) -> float:
             stage = timetable.stages[timetable.index_at(step)]

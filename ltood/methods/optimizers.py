@@ -60,7 +60,10 @@ class OptimizerConfig:
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return left + (1 - left) * self.final_lr / self.lr
 
-    def build(self, module: nn.Module, backbone: nn.Module, undecayed: list[Any], fused: bool) -> torch.optim.Optimizer:
+    def build(
+        self, module: nn.Module, backbone: nn.Module, undecayed: list[Any], fused: bool, bf16: bool = False
+    ) -> torch.optim.Optimizer:
+        """`fused` asks for torch's fused kernels, and `bf16` for Muon's products in that type."""
         layers = (m for m in backbone.modules() if isinstance(m, nn.Conv2d | nn.Linear))
         matrices = {id(layer.weight) for layer in layers} if self.name == "muon" else set()
         spared = {id(parameter) for parameter in undecayed}
@@ -74,7 +77,7 @@ class OptimizerConfig:
         ]
         groups = [group for group in groups if group["params"]]
         if self.name == "muon":
-            return Muon(groups, self.momentum)
+            return Muon(groups, self.momentum, torch.bfloat16 if bf16 else torch.float32)
         if self.name == "sgd":
             return torch.optim.SGD(groups, momentum=self.momentum, nesterov=self.momentum > 0, fused=fused or None)
         return (torch.optim.Adam if self.name == "adam" else torch.optim.AdamW)(groups, fused=fused or None)

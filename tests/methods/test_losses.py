@@ -8,7 +8,7 @@ import torch
 from scipy.special import ive
 
 from ltood.methods import adaptod, cocl, eat, logitnorm, losses, oe, pascl, patt
-from ltood.methods.muon import Muon, orthogonalise
+from ltood.methods.muon import Muon
 from ltood.methods.optimizers import OptimizerConfig
 
 PRIOR = torch.tensor([0.1, 0.6, 0.05, 0.25], dtype=torch.float64)
@@ -152,12 +152,30 @@ def test_a_class_that_patt_has_not_seen_yet_gives_finite_gradients():
     assert gradient.isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 90), (1, 40, 9)])
-def test_orthogonalising_equals_plain_newton_schulz(shape):
-    x = (matrices := random(*shape)) / matrices.norm(dim=(1, 2), keepdim=True)
+def newton_schulz(filters):
+    """On the singular values themselves, in float64."""
+    left, values, right = torch.linalg.svd(filters.double().flatten(1), full_matrices=False)
+    values = values / values.norm()
     for _ in range(4):
-        x = 3.4445 * x - 4.7750 * (x @ x.mT) @ x + 2.0315 * (x @ x.mT) @ (x @ x.mT) @ x
-    torch.testing.assert_close(orthogonalise(matrices.float()), x.float(), atol=1e-3, rtol=0)
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (left * values @ right).view(filters.shape)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_muon_gives_each_matrix_its_own_newton_schulz_update_however_they_are_stacked(dtype, error):
+    torch.manual_seed(0)
+    shapes = [(16, 10, 3, 3), (16, 4, 3, 3), (40, 16), (16, 16), (40, 1, 3, 3), (9, 20, 1, 1), (1, 7)]
+    params = [torch.zeros(shape) for shape in shapes]
+    optimizer = Muon([{"params": params, "muon": True, "lr": 1, "weight_decay": 0}], momentum=0, dtype=dtype)
+    for trained in (params, params, params[1:]):
+        optimizer.zero_grad()
+        for param in trained:
+            param.zero_()
+            param.grad = torch.randn_like(param) + torch.randn(param.shape[1:])  # one direction stands out
+        optimizer.step()
+        for param in trained:
+            expected = -newton_schulz(param.grad)
+            assert (param - expected).norm() < error * expected.norm()
 
 
 def test_muon_orthogonalises_filters_and_is_nesterov_sgd_on_the_rest():
@@ -171,7 +189,7 @@ def test_muon_orthogonalises_filters_and_is_nesterov_sgd_on_the_rest():
         twin.grad = bias.grad.clone()
         ours.step(), theirs.step()
     torch.testing.assert_close(bias, twin)
-    torch.testing.assert_close(filters, 0.95 * start - 0.1 * orthogonalise(gradient.view(1, 4, 27)).view_as(start))
+    torch.testing.assert_close(filters, 0.95 * start - 0.1 * newton_schulz(gradient).float())
 
 
 def test_schedules():
