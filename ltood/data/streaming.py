@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ltood.data.images import ImageSet
@@ -19,7 +19,7 @@ from ltood.errors import InputError
 
 
 class DownscaledImages:
-    """A set's images with the shorter side at most `side`, cached raw in a bounded temporary file.
+    """A set's images as uint8 (H, W, 3) with the shorter side at most `side`, cached raw in a bounded temporary file.
 
     The file has no name, so it goes with the job however that ends, and no later run's cost profits
     from it. A hit and a miss give the same pixels.
@@ -34,37 +34,42 @@ class DownscaledImages:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
-    def __getitem__(self, index: int) -> Image.Image:
+    def __getitem__(self, index: int) -> Tensor:
         file = self.file.fileno()
         start = index * self.slot
         if index < self.capacity and any(header := os.pread(file, 8, start)):
-            width, height = np.frombuffer(header, np.uint32).tolist()
-            return Image.frombytes("RGB", (width, height), os.pread(file, 3 * width * height, start + 8))
+            height, width = np.frombuffer(header, np.uint32).tolist()
+            data = bytearray(os.pread(file, 3 * height * width, start + 8))
+            return torch.frombuffer(data, dtype=torch.uint8).view(height, width, 3)
         image = self.images.open(index, self.side)
+        pixels = torch.from_numpy(np.array(image))
         if (scale := self.side / min(image.size)) < 1:
-            size = (round(image.width * scale), round(image.height * scale))
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        if index < self.capacity and 8 + 3 * image.width * image.height <= self.slot:
-            data = image.tobytes()
+            pixels = _resized(pixels, round(image.height * scale), round(image.width * scale))
+        if index < self.capacity and 8 + pixels.numel() <= self.slot:
             with suppress(OSError):  # a full disk only costs speed
-                if os.pwrite(file, data, start + 8) == len(data):  # the header goes last: it marks a hit
-                    os.pwrite(file, np.array(image.size, np.uint32).tobytes(), start)
-        return image
+                if os.pwrite(file, pixels.numpy().data, start + 8) == pixels.numel():
+                    # The header goes last: it marks a hit.
+                    os.pwrite(file, np.array(pixels.shape[:2], np.uint32).tobytes(), start)
+        return pixels
+
+
+def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
+    """Pillow's bilinear filter, which torch applies to uint8 several times faster."""
+    batch = pixels.contiguous()[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).contiguous()
 
 
 def random_resized_crops(
-    image: Image.Image, size: int, min_area: float, count: int, rng: np.random.Generator
-) -> list[torch.Tensor]:
-    """Views (size, size, 3) drawn as torchvision's RandomResizedCrop draws them."""
-    pixels = torch.from_numpy(np.array(image))
+    pixels: Tensor, size: int, min_area: float, count: int, rng: np.random.Generator
+) -> list[Tensor]:
+    """Views (size, size, 3) of an image (H, W, 3), drawn as torchvision's RandomResizedCrop draws them."""
+    full_height, full_width = pixels.shape[:2]
     views = []
     for _ in range(count):
-        width, height = _crop_size(image.width, image.height, min_area, rng)
-        left, top = rng.integers(image.width - width + 1), rng.integers(image.height - height + 1)
-        crop = pixels[top : top + height, left : left + width].contiguous()[None].permute(0, 3, 1, 2)
-        # torch resizes uint8 with SIMD, several times faster than Pillow.
-        view = torch.nn.functional.interpolate(crop, (size, size), mode="bilinear", antialias=True)
-        views.append(view[0].permute(1, 2, 0))
+        width, height = _crop_size(full_width, full_height, min_area, rng)
+        left, top = rng.integers(full_width - width + 1), rng.integers(full_height - height + 1)
+        views.append(_resized(pixels[top : top + height, left : left + width], size, size))
     return views
 
 

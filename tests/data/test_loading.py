@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision.transforms.v2 import functional as reference
 
 import ltood
@@ -98,6 +99,8 @@ def test_the_cache_is_bounded_and_changes_no_pixel(large, tmp_path):
     first = [np.asarray(cache[i]) for i in range(8)]
     assert first[0].shape == (80, 107, 3) and cache.file.seek(0, 2) <= 125_000
     assert all(np.array_equal(cache[i], first[i]) for i in range(8))
+    by_pillow = large.open(0, 80).resize((107, 80), Image.Resampling.BILINEAR)
+    assert np.abs(first[0].astype(int) - by_pillow).max() <= 1
     for file in tmp_path.glob("*/*.jpg"):
         file.unlink()
     assert np.array_equal(cache[2], first[2])
