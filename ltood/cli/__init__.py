@@ -1,5 +1,7 @@
 """The `ltood` command. This module imports nothing heavy, so that --help answers at once."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -37,7 +39,18 @@ def run(command: str, args: Sequence[str]) -> int:
         return INTERRUPTED
 
 
+def _spare_the_imports_from_collection() -> None:
+    """torch and timm make a million objects that live until the end, and each full collection walks them all.
+
+    Python would do so many times while they load, and again at exit. Young garbage is collected as often as before.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
+    atexit.register(gc.freeze)
+
+
 def main(command: str | None = None) -> None:
+    _spare_the_imports_from_collection()
     args = sys.argv[1:]
     if command is None:
         if not args or args[0] in ("-h", "--help"):
