@@ -18,15 +18,15 @@ class SHE(Detector):
     name = "she"
 
     def learn(self, training: Training) -> None:
-        correct = training.logits.argmax(1) == training.labels
-        self.classes = training.labels.unique()
-        patterns = []
-        for label in self.classes:
-            members = training.labels == label
-            chosen = members & correct if correct[members].any() else members
-            patterns.append(training.features[chosen].mean(0))
-        self.patterns = torch.stack(patterns)
+        self.classes, index = training.labels.unique(return_inverse=True)
+        is_correct = training.logits.argmax(1) == training.labels
+        has_correct = torch.bincount(index[is_correct], minlength=len(self.classes)) > 0
+        # The images that do not count are summed in one more row, which is dropped.
+        rows = torch.where(is_correct | ~has_correct[index], index, len(self.classes))
+        sums = training.features.new_zeros(len(self.classes) + 1, training.features.shape[1])
+        sums.index_add_(0, rows, training.features)
+        self.patterns = sums[:-1] / torch.bincount(rows)[: len(self.classes), None]
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
-        predicted = logits[:, self.classes].argmax(1)
-        return -(features * self.patterns[predicted]).sum(1).double()
+        predicted = logits.index_select(1, self.classes).argmax(1)
+        return -self.patterns.index_select(0, predicted).mul_(features).sum(1).double()
