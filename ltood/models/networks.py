@@ -51,6 +51,12 @@ class Narrow(nn.Sequential):
         super().__init__(*stages, _GlobalMaxPool(), nn.Flatten())
         self.feature_info = [{"module": str(i)} for i in range(len(stages))]
 
+    def forward(self, x: Tensor) -> Tensor:
+        """As `nn.Sequential`'s own, which torch 2.11 does not compile: it would make a graph of each stage."""
+        for layer in self:
+            x = layer(x)
+        return x
+
 
 class _WideBlock(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
