@@ -1,0 +1,139 @@
+"""Is complex training worth it? Every method gets the same network, the same seconds and the same tuning.
+
+    python benchmarks/equal_cost.py DATA.yaml --seconds 240 780 --parallel 2 --output runs/equal_cost
+
+DATA.yaml is a data config with `val`, `ood_val` and `aux`. Three short trials choose each method's learning rates
+without any test image, and time its steps. It is then trained for as many steps as fit in each budget.
+Keep the machine quiet. Repeat the command to finish what is left.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from ltood.cli import report
+from ltood.cli.configs import find_config, resolve_configs
+from ltood.cli.study_grid import Job
+from ltood.cli.study_runner import run_jobs
+from ltood.cli.study_slots import share_machine
+from ltood.detectors import PAPER_SIX
+from ltood.errors import InputError, require
+from ltood.evaluation.folder import RunFolder
+from ltood.methods.optimizers import OptimizerConfig
+
+# How many images go through the network for each labelled one: its views, outliers and pasted images.
+PASSES = {"pc_erm": 1, "erm": 1, "oe": 3, "pascl": 3, "eat": 5.7, "cocl": 3, "adaptod": 1, "patt": 5}
+
+
+class Plan(NamedTuple):
+    """One run. `factor` multiplies the recipe's learning rates."""
+
+    method: str
+    factor: float
+    steps: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}-lr{self.factor:g}-steps{self.steps}"
+
+
+def overlay(plan: Plan, recipe: dict[str, Any]) -> dict[str, Any]:
+    """The method's loss and stages, with the recipe's optimiser and augmentation.
+
+    A step passes about as many images through the network in every method, so that a rate means the same in all.
+    Label smoothing is off, as only PC-ERM has it.
+    """
+    published = yaml.safe_load(find_config(f"methods/{plan.method}").read_text())["model"]
+    arguments = {key: value for key, value in published.get("init_args", {}).items() if key != "augment"}
+    optimizer = recipe["model"].get("optimizer", {})
+    peak = OptimizerConfig(**optimizer)
+    arguments["optimizer"] = optimizer | {"lr": plan.factor * peak.lr, "rest_lr": plan.factor * peak.rest_lr}
+    if plan.method in ("pc_erm", "erm"):
+        arguments["label_smoothing"] = 0
+    return {
+        "model": {"class_path": published["class_path"], "init_args": arguments},
+        "data": {"batch_size": round(recipe["data"]["batch_size"] / PASSES[plan.method])},
+        "trainer": {"max_epochs": -1, "max_steps": plan.steps},
+    }
+
+
+def train(plans: list[Plan], folder: Path, options: argparse.Namespace, *extra: str) -> dict[Plan, Any]:
+    """Run the plans as `ltood compare` would, and give their results. One that fails, as by diverging, has none."""
+    recipe = yaml.safe_load(find_config(options.recipe).read_text(encoding="utf-8-sig"))
+    (folder / "configs").mkdir(parents=True, exist_ok=True)
+    jobs = {}
+    for plan in plans:
+        file = folder / "configs" / f"{plan.name}.yaml"
+        file.write_text(yaml.safe_dump(overlay(plan, recipe)))
+        configs = resolve_configs([f"--config={name}" for name in (options.recipe, options.data, file)])
+        arguments = (*configs, *extra, "--wandb.mode=disabled", f"--output={folder / plan.name}")
+        jobs[plan] = Job(folder / plan.name, arguments)
+    queue = list(jobs.values())
+    failed = run_jobs(queue, share_machine(queue, options.parallel), folder / "logs")
+    return {plan: RunFolder(job.folder).results for plan, job in jobs.items() if job not in failed}
+
+
+def merit(results: dict[str, Any]) -> float:
+    """The accuracy on `val`, plus the best AUROC of `val` against `ood_val` among the paper's six scores."""
+    estimates = [record["estimate"] for name, record in results["detectors"].items() if name in PAPER_SIX]
+    require(estimates and all(estimates), "The trials are judged on data.val and data.ood_val; set both")
+    return results["accuracy"]["all"] + max(estimate["auroc"] for estimate in estimates)
+
+
+def best_trial(method: str, trials: dict[Plan, Any]) -> Plan:
+    own = [plan for plan in trials if plan.method == method]
+    require(own, f"Every trial of {method} failed, for the reasons above")
+    return max(own, key=lambda plan: merit(trials[plan]))
+
+
+def run_trials(options: argparse.Namespace) -> dict[Plan, Any]:
+    """Half and all of the recipe's rates, and then one more step in the better one's direction."""
+    folder = options.output / "trials"
+    blind = ["--data.test=null", "--data.ood=null", "--save_features=false"]
+    first = [Plan(method, factor, options.trial_steps) for method in options.methods for factor in (0.5, 1)]
+    trials = train(first, folder, options, *blind)
+    leaders = [best_trial(method, trials) for method in options.methods]
+    further = [plan._replace(factor=2 if plan.factor == 1 else 0.25) for plan in leaders]
+    return trials | train(further, folder, options, *blind)
+
+
+def steps_a_second(method: str, trials: dict[Plan, Any]) -> float:
+    """From the quickest trial, which other work has disturbed the least."""
+    return max(plan.steps / found["cost"]["train_seconds"] for plan, found in trials.items() if plan.method == method)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="the data config")
+    parser.add_argument("--recipe", default="cifar100_lt_cpu", help="gives the network and optimiser (%(default)s)")
+    parser.add_argument("--methods", nargs="+", choices=PASSES, default=list(PASSES), help="(all)")
+    parser.add_argument("--seconds", nargs="+", type=float, default=[240, 780], help="the budgets (240 780)")
+    parser.add_argument("--trial_steps", type=int, default=200, help="a GPU needs more to time (%(default)s)")
+    parser.add_argument("--parallel", type=int, help="as in `ltood compare`")
+    parser.add_argument("--output", type=Path, required=True)
+    options = parser.parse_args()
+
+    trials = run_trials(options)
+    plans = [
+        best_trial(method, trials)._replace(steps=max(round(seconds * steps_a_second(method, trials)), 2))
+        for seconds in sorted(options.seconds)
+        for method in options.methods
+    ]
+    study = options.output / "study"
+    finished = train(plans, study, options)
+    report.main([*(str(study / plan.name) for plan in finished), f"--output={options.output / 'report.html'}"])
+    print("\nEach trial's val accuracy plus its AUROC on ood_val, by the factor on the learning rates:")
+    for method in options.methods:
+        own = sorted(plan for plan in trials if plan.method == method)
+        print(f"{method:8}", "   ".join(f"{plan.factor:4g}: {merit(trials[plan]):5.1f}" for plan in own))
+    return 0 if len(finished) == len(plans) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except InputError as error:
+        sys.exit(f"error: {error}")
