@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.path import Path
 from matplotlib.transforms import Bbox
 
 from ltood.reporting.comparison import Comparison
@@ -73,7 +74,7 @@ def _cost_chart(curves: list[Curve], hardware: str, levels: dict[str, float], pa
         labels += [Label(row.name, *point, GREY) for row, point in zip(paper, theirs, strict=True)]
     figure.legend(loc="outside lower center", ncols=3 if paper else 4)
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
-    _place_labels(axes, labels, ours + theirs)
+    _place_labels(axes, labels, ours + theirs, curves)
     caption = f"The best of the paper's six scores, against the cost on {hardware}. Up and to the left is better."
     if any(len(curve.points) > 1 for curve in curves):
         caption += " A line joins a method's budgets."
@@ -111,9 +112,13 @@ def _equal_les(axes: Axes, left: float, right: float, bottom: float, top: float)
             axes.text(seconds[-1], top, f" LES {les:g}", color=GREY, fontsize=7, va="top")
 
 
-def _place_labels(axes: Axes, labels: list[Label], points: list[tuple[float, float]]) -> None:
-    """Each label takes the nearest place that covers no other label or point. Sizes are in typographic points."""
+def _place_labels(axes: Axes, labels: list[Label], points: list[tuple[float, float]], curves: list[Curve]) -> None:
+    """Each label takes the nearest place that covers no other label or point, and if it can no curve.
+
+    Sizes are in typographic points.
+    """
     scale = axes.figure.dpi / 72
+    lines = [Path(axes.transData.transform(np.column_stack([curve.costs, curve.aurocs]))) for curve in curves]
     taken = [
         Bbox.from_bounds(x - 3 * scale, y - 3 * scale, 6 * scale, 6 * scale)
         for x, y in axes.transData.transform(points)
@@ -126,7 +131,14 @@ def _place_labels(axes: Axes, labels: list[Label], points: list[tuple[float, flo
         rises = [rise for gap in (2, 11, 20) for rise in (gap, -gap - height)]
         places = [(shift, rise) for rise in rises for shift in (5, -5 - width)]
         boxes = [Bbox.from_bounds(x + dx * scale, y + dy * scale, width * scale, height * scale) for dx, dy in places]
-        faults = [(box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1, box.count_overlaps(taken)) for box in boxes]
+        faults = [
+            (
+                box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1,
+                box.count_overlaps(taken),
+                any(line.intersects_bbox(box, filled=False) for line in lines),
+            )
+            for box in boxes
+        ]
         best = faults.index(min(faults))
         shift, rise = places[best]
         taken.append(boxes[best])

@@ -242,6 +242,21 @@ def test_a_methods_budgets_are_a_curve_that_is_read_both_ways(tmp_path):
     assert not chart.figure.legends[0].get_window_extent().overlaps(axes.bbox)
 
 
+def test_no_curve_runs_through_a_label(tmp_path):
+    """The steep one passes just above the other's end, where that label would go."""
+    points = {"steep": (60, 80), "shallow": (66, 69.2)}
+    folders = [budget(tmp_path, name, 1, 100, first) for name, (first, _) in points.items()]
+    folders += [budget(tmp_path, "steep", 9, 1000, 80), budget(tmp_path, "shallow", 9, 300, 69.2)]
+    [chart] = cost_charts(compare(folders)[0])
+    chart.figure.draw_without_rendering()
+    [axes] = chart.figure.axes
+    curves = [line for line in axes.lines if tuple(line.get_ydata()) in points.values()]
+    paths = [curve.get_transform().transform_path(curve.get_path()) for curve in curves]
+    boxes = [text.get_window_extent() for text in axes.texts if text.get_text() in points]
+    assert len(paths) == len(boxes) == 2
+    assert not any(path.intersects_bbox(box, filled=False) for path in paths for box in boxes)
+
+
 def test_other_settings_at_the_same_budget_are_other_curves(tmp_path):
     folders = [budget(tmp_path, "a", epochs, 10 * epochs, 70, tau=tau) for tau in (0, 1) for epochs in (1, 9)]
     curves = cost_curves(compare(folders)[0].groups)
