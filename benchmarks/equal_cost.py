@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ltood.cli import report
-from ltood.cli.configs import find_config, resolve_configs
+from ltood.cli.configs import resolve_configs
 from ltood.cli.study_grid import Job
 from ltood.cli.study_runner import run_jobs
 from ltood.cli.study_slots import share_machine
@@ -26,6 +26,7 @@ from ltood.methods.optimizers import OptimizerConfig
 
 # How many images go through the network for each labelled one: its views, outliers and pasted images.
 PASSES = {"pc_erm": 1, "erm": 1, "oe": 3, "pascl": 3, "eat": 5.7, "cocl": 3, "adaptod": 1, "patt": 5}
+WITHOUT_OUTLIERS = ("pc_erm", "erm")
 
 
 class Plan(NamedTuple):
@@ -40,18 +41,39 @@ class Plan(NamedTuple):
         return f"{self.method}-lr{self.factor:g}-steps{self.steps}"
 
 
+def read(name: str) -> dict[str, Any]:
+    """A config file, or a shipped config."""
+    _, file = resolve_configs(["--config", name])
+    return yaml.safe_load(Path(file).read_text(encoding="utf-8-sig"))
+
+
+def without_images(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Of a recipe's `data` only the batch size stays, or its sets and its imbalance would mix with the user's."""
+    batch_size = (recipe.get("data") or {}).get("batch_size")
+    require(batch_size and recipe.get("model"), "--recipe must have a `model` section, and data.batch_size")
+    return recipe | {"data": {"batch_size": batch_size}}
+
+
+def check_data(name: str, methods: list[str]) -> None:
+    data = read(name).get("data") or {}
+    needed = ["val", "ood_val", *(["aux"] if set(methods) - set(WITHOUT_OUTLIERS) else [])]
+    missing = [f"data.{key}" for key in needed if not data.get(key)]
+    require(not missing, f"{name} lacks {' and '.join(missing)}, which the study needs")
+    require("batch_size" not in data, f"{name} sets data.batch_size, which belongs in --recipe")
+
+
 def overlay(plan: Plan, recipe: dict[str, Any]) -> dict[str, Any]:
     """The method's loss and stages, with the recipe's optimiser and augmentation.
 
     A step passes about as many images through the network in every method, so that a rate means the same in all.
     Label smoothing is off, as only PC-ERM has it.
     """
-    published = yaml.safe_load(find_config(f"methods/{plan.method}").read_text())["model"]
+    published = read(f"methods/{plan.method}")["model"]
     arguments = {key: value for key, value in published.get("init_args", {}).items() if key != "augment"}
     optimizer = recipe["model"].get("optimizer", {})
     peak = OptimizerConfig(**optimizer)
     arguments["optimizer"] = optimizer | {"lr": plan.factor * peak.lr, "rest_lr": plan.factor * peak.rest_lr}
-    if plan.method in ("pc_erm", "erm"):
+    if plan.method in WITHOUT_OUTLIERS:
         arguments["label_smoothing"] = 0
     return {
         "model": {"class_path": published["class_path"], "init_args": arguments},
@@ -62,13 +84,15 @@ def overlay(plan: Plan, recipe: dict[str, Any]) -> dict[str, Any]:
 
 def train(plans: list[Plan], folder: Path, options: argparse.Namespace, *extra: str) -> dict[Plan, Any]:
     """Run the plans as `ltood compare` would, and give their results. One that fails, as by diverging, has none."""
-    recipe = yaml.safe_load(find_config(options.recipe).read_text(encoding="utf-8-sig"))
-    (folder / "configs").mkdir(parents=True, exist_ok=True)
+    recipe = without_images(read(options.recipe))
+    recipe_file = folder / "configs" / "recipe.yaml"
+    recipe_file.parent.mkdir(parents=True, exist_ok=True)
+    recipe_file.write_text(yaml.safe_dump(recipe))
     jobs = {}
     for plan in plans:
-        file = folder / "configs" / f"{plan.name}.yaml"
+        file = recipe_file.with_name(f"{plan.name}.yaml")
         file.write_text(yaml.safe_dump(overlay(plan, recipe)))
-        configs = resolve_configs([f"--config={name}" for name in (options.recipe, options.data, file)])
+        configs = resolve_configs([f"--config={name}" for name in (recipe_file, options.data, file)])
         arguments = (*configs, *extra, "--wandb.mode=disabled", f"--output={folder / plan.name}")
         jobs[plan] = Job(folder / plan.name, arguments)
     queue = list(jobs.values())
@@ -79,7 +103,7 @@ def train(plans: list[Plan], folder: Path, options: argparse.Namespace, *extra: 
 def merit(results: dict[str, Any]) -> float:
     """The accuracy on `val`, plus the best AUROC of `val` against `ood_val` among the paper's six scores."""
     estimates = [record["estimate"] for name, record in results["detectors"].items() if name in PAPER_SIX]
-    require(estimates and all(estimates), "The trials are judged on data.val and data.ood_val; set both")
+    require(estimates, f"The trials need one of these detectors: {', '.join(PAPER_SIX)}")
     return results["accuracy"]["all"] + max(estimate["auroc"] for estimate in estimates)
 
 
@@ -116,6 +140,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, required=True)
     options = parser.parse_args()
 
+    check_data(options.data, options.methods)
     trials = run_trials(options)
     plans = [
         best_trial(method, trials)._replace(steps=max(round(seconds * steps_a_second(method, trials)), 2))

@@ -3,28 +3,33 @@
 from argparse import Namespace
 
 import pytest
-import yaml
 
 from benchmarks import equal_cost
 from benchmarks.equal_cost import PASSES, Plan
-from ltood.cli.configs import find_config
 from ltood.cli.parser import RunCLI
+from ltood.errors import InputError
 
 
 @pytest.mark.parametrize(("method", "batch"), [("pc_erm", 256), ("erm", 256), ("pascl", 85), ("patt", 51)])
-def test_a_method_keeps_its_loss_and_takes_the_rest_from_the_recipe(method, batch, tmp_path):
-    recipe = yaml.safe_load(find_config("cifar100_lt_cpu").read_text())
-    (file := tmp_path / "plan.yaml").write_text(yaml.safe_dump(equal_cost.overlay(Plan(method, 0.5, 70), recipe)))
-    cli = RunCLI("train", ["--config", "cifar100_lt_cpu", "--config", str(file)])
-    model = cli.model
+def test_a_method_keeps_its_loss_and_takes_the_rest_from_the_recipe(method, batch, tmp_path, monkeypatch):
+    (data := tmp_path / "data.yaml").write_text("data: {train: mine}")
+    started = []
+    monkeypatch.setattr(equal_cost, "run_jobs", lambda jobs, slots, logs: started.extend(jobs) or jobs)
+    equal_cost.train([Plan(method, 0.5, 70)], tmp_path, Namespace(recipe="cifar100_lt_cpu", data=data, parallel=1))
+    cli = RunCLI("train", list(started[0].args))
+    model, optimizer, images = cli.model, cli.model.optimizer_config, cli.resolved()["data"]
     assert (model.title, model.backbone, model.early_size, model.augment.trivial) == (method, "narrow", 24, 0.5)
-    assert (model.optimizer_config.name, model.optimizer_config.lr, model.optimizer_config.rest_lr) == (
-        "muon",
-        0.02,
-        0.05,
-    )
+    assert (optimizer.name, optimizer.lr, optimizer.rest_lr) == ("muon", 0.02, 0.05)
     assert not getattr(model, "label_smoothing", 0)
-    assert (cli.datamodule.batch_size, cli.trainer_options["max_steps"]) == (batch, 70)
+    assert (images["batch_size"], cli.trainer_options["max_steps"]) == (batch, 70)
+    assert images["train"] == "mine" and not any(images[key] for key in ("imbalance", "test", "ood", "ood_val"))
+
+
+def test_a_missing_set_is_named_before_any_training(tmp_path):
+    (data := tmp_path / "data.yaml").write_text("data: {train: a, val: b, ood_val: {c: d}, aux: null}")
+    equal_cost.check_data(str(data), ["pc_erm", "erm"])
+    with pytest.raises(InputError, match=r"data\.yaml lacks data\.aux,"):
+        equal_cost.check_data(str(data), ["pc_erm", "oe"])
 
 
 def test_each_method_gets_three_blind_trials_that_follow_its_own_best_rate(monkeypatch, tmp_path):

@@ -1,7 +1,9 @@
 """ltood compare"""
 
 import argparse
+import difflib
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from ltood.cli import report
@@ -9,7 +11,7 @@ from ltood.cli.study_grid import Job, Study, shipped_methods
 from ltood.cli.study_runner import run_jobs
 from ltood.cli.study_slots import share_machine
 from ltood.cli.usage import COMMANDS
-from ltood.errors import require
+from ltood.errors import InputError, require
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,8 +41,16 @@ def _shard(jobs: list[Job], text: str) -> list[Job]:
     return jobs[int(part) :: int(parts)]
 
 
+def _refuse_mistyped(own: Iterable[str], train_args: list[str]) -> None:
+    """A near miss of one of compare's options would otherwise go to every run, and fail each."""
+    for flag in (arg.partition("=")[0] for arg in train_args if arg.startswith("--")):
+        if meant := difflib.get_close_matches(flag, [f"--{name}" for name in own], n=1, cutoff=0.85):
+            raise InputError(f"Unknown option {flag}. Did you mean {meant[0]}?")
+
+
 def main(args: list[str]) -> int:
     options, train_args = _parser().parse_known_args(args)
+    _refuse_mistyped(vars(options), train_args)
     study = Study(options.config, options.methods, options.seeds, options.vary, options.plugin, train_args)
     jobs = study.jobs(options.output)
     if options.shard:
@@ -49,7 +59,11 @@ def main(args: list[str]) -> int:
         for job in jobs:
             print(job.command_line)
         return 0
-    failed = run_jobs(jobs, share_machine(jobs, options.parallel), options.output / "logs")
+    try:
+        failed = run_jobs(jobs, share_machine(jobs, options.parallel), options.output / "logs")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Repeat the command to finish what is left.", file=sys.stderr)
+        raise
     finished = [str(job.folder.absolute()) for job in jobs if job not in failed]
     if finished and not options.no_report and not options.shard:
         report.main([*finished, f"--output={options.output / 'report.html'}"])

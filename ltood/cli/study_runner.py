@@ -90,6 +90,7 @@ def _start(job: Job, slot: Slot, logs: Path) -> Attempt:
     try:
         logs.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
+            file.write(b"\n" if file.tell() else b"")  # an earlier attempt may have ended in a progress bar
             file.write(f"$ {job.command_line}\nStarting.\n".encode(errors="replace"))
             file.flush()
             environment = os.environ | slot.environment | {"PYTHONUNBUFFERED": "1"}

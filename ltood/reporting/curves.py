@@ -115,17 +115,17 @@ def curve_tables(comparison: Comparison) -> list[Table]:
 def _curve_table(curves: list[Curve], hardware: str) -> Table:
     # Where the curves' costs overlap, every method has a figure. If they do not, the columns span the gap.
     ends = max(curve.costs[0] for curve in curves), min(curve.costs[-1] for curve in curves)
-    costs = sorted(set(np.geomspace(*ends, COLUMNS).tolist()))
+    costs = {f"at {cost:,.1f} s": cost for cost in sorted(np.geomspace(*ends, COLUMNS).tolist())}
     peaks = [max(curve.aurocs) for curve in curves]
     lowest = min(min(peaks), float(np.median([curve.aurocs[0] for curve in curves])))
     targets = sorted(set(np.floor(np.linspace(lowest, max(peaks), COLUMNS)).tolist()))
     header = [Cell("Method")]
-    header += [Cell("AUROC", remark=f"at {cost:,.1f} s") for cost in costs]
+    header += [Cell("AUROC", remark=heading) for heading in costs]
     header += [Cell("Seconds", remark=f"to AUROC {target:g}") for target in targets]
     rows = [
         [
             Cell(curve.name, remark="stated cost" if any(point.is_stated for point in curve.points) else ""),
-            *(number(curve.auroc_at(cost)) for cost in costs),
+            *(number(curve.auroc_at(cost)) for cost in costs.values()),
             *(_cost_cell(curve, target) for target in targets),
         ]
         for curve in curves

@@ -242,6 +242,20 @@ def test_a_methods_budgets_are_a_curve_that_is_read_both_ways(tmp_path):
     assert not chart.figure.legends[0].get_window_extent().overlaps(axes.bbox)
 
 
+def test_costs_that_print_alike_share_a_column(tmp_path):
+    [comparison] = compare([budget(tmp_path, "a", 1, 0.27, 60), budget(tmp_path, "a", 9, 0.31, 61)])
+    assert [title.remark for title in curve_tables(comparison)[0].header if title.value == "AUROC"] == ["at 0.3 s"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("--paralel=2", "--parallel"), ("--seed", "--seeds"), ("--keep=90", None)]
+)
+def test_a_mistyped_option_of_compare_is_not_passed_to_the_runs(typed, meant, tmp_path, capsys):
+    status = ltood_in_process("compare", "--config", "demo", "--output", tmp_path, "--dry_run", typed)
+    out, err = capsys.readouterr()
+    assert (status, typed in out, f"Did you mean {meant}?" in err) == ((2, False, True) if meant else (0, True, False))
+
+
 def test_no_curve_runs_through_a_label(tmp_path):
     """The steep one passes just above the other's end, where that label would go."""
     points = {"steep": (60, 80), "shallow": (66, 69.2)}
