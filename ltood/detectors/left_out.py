@@ -35,11 +35,13 @@ def left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tu
     origin = centres.mean(0)
     means = centres - origin
     products = means @ means.T
-    distances = []
-    cosines = []
-    for chunk, index in zip(statistics.features.split(CHUNK), statistics.index.split(CHUNK), strict=True):
+    # Made beforehand: small results that outlive each chunk's large matrices would keep their memory from being reused.
+    distances, cosines = centres.new_empty(2, len(statistics.features))
+    for start in range(0, len(distances), CHUNK):
+        rows = slice(start, start + CHUNK)
+        index = statistics.index[rows]
         own = index[:, None]
-        x = statistics.mapped(chunk) @ whiten - origin
+        x = statistics.mapped(statistics.features[rows]) @ whiten - origin
         r = x - means[index]
         r_r = r.square().sum(1, keepdim=True)
         r_x = (r * x).sum(1, keepdim=True)
@@ -56,6 +58,6 @@ def left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tu
         x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
         mean_mean += gain * r_mean.square()
         x_mean += gain * r_x * r_mean
-        distances.append((x_x - 2 * x_mean + mean_mean).amin(1))
-        cosines.append((x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1))
-    return torch.cat(distances), torch.cat(cosines)
+        distances[rows] = (x_x - 2 * x_mean + mean_mean).amin(1)
+        cosines[rows] = (x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1)
+    return distances, cosines
