@@ -40,7 +40,7 @@ def run(command: str, args: Sequence[str]) -> int:
 
 
 def _spare_the_imports_from_collection() -> None:
-    """torch and timm make a million objects that live until the end, and each full collection walks them all.
+    """torch and timm make some 400,000 objects that live until the end, and each full collection walks them all.
 
     Python would do so many times while they load, and again at exit. Young garbage is collected as often as before.
     """
