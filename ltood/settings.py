@@ -58,13 +58,13 @@ def training_settings(config: dict[str, Any], devices: int | None, precision: st
     settings |= {"trainer.devices": devices, "trainer.precision": precision}
     callbacks = trainer.get("callbacks") or []
     callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-    acting = [callback for callback in callbacks if not _only_watches(callback["class_path"])]
+    acting = [callback for callback in callbacks if not only_watches(callback["class_path"])]
     settings["trainer.callbacks"] = ", ".join(callback["class_path"].rpartition(".")[2] for callback in acting) or None
     settings["trainer.callback_args"] = recipe_of({"callbacks": acting})[:6] if acting else None
     return {key: value for key, value in settings.items() if value not in (None, [], {})}
 
 
-def _only_watches(class_path: str) -> bool:
+def only_watches(class_path: str) -> bool:
     is_watcher = class_path.startswith("lightning.") and class_path.rpartition(".")[2] in _WATCHERS
     return is_watcher or class_path.startswith("ltood.")
 

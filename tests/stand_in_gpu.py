@@ -8,12 +8,14 @@ the inside of a backward pass are not imitated.
 import os
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 CUDA = torch.device("cuda", 0)
@@ -129,6 +131,30 @@ def mixes(name, tensors, args):
     return any(not is_on_gpu(tensor) and (tensor.dim() or name in JOINS) for tensor in tensors)
 
 
+class StandInGraph(TorchDispatchMode):
+    """Repeats the recorded operations on the recorded memory. Recording runs them, which counts as the first replay."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+        self.replays = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output} & set(operation.tags) or operation is torch.ops.aten.nonzero.default:
+            raise RuntimeError(f"{operation} waits for the device, which a CUDA graph cannot")
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view:
+            self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        self.replays += 1
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            for operation, args, kwargs, result in self.operations if self.replays > 1 else []:
+                for old, new in zip(tensors_in(result), tensors_in(operation(*args, **kwargs)), strict=True):
+                    old.data.copy_(new)
+
+
 @contextmanager
 def stand_in_gpu():
     """torch and Lightning see one GPU, which has no bf16."""
@@ -146,11 +172,16 @@ def stand_in_gpu():
         "set_rng_state": None,
         "get_rng_state_all": [],
         "manual_seed": None,
+        "current_stream": SimpleNamespace(wait_stream=lambda stream: None),
+        "Stream": SimpleNamespace(wait_stream=lambda stream: None),
+        "stream": nullcontext(),
     }
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*pin_memory")
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+        patch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+        patch.setattr(torch.cuda, "graph", lambda graph, **options: graph)
         patch.setattr(torch.accelerator, "synchronize", lambda device: None)
         patch.setattr(torch.accelerator, "is_available", lambda: False)
         patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, raising=False)

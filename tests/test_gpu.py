@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch._dynamo  # its import inspects torch.cuda, so it must come before the stand-in
+from lightning.pytorch import Callback, Trainer
 
 import ltood
+from ltood import methods
 from ltood.cli.configs import shipped
 from ltood.data.streaming import in_workers
+from ltood.devices import default_precision
+from ltood.methods.optimizers import OptimizerConfig
 from tests.stand_in_gpu import stand_in_gpu
 from tests.support import class_folders, ltood_in_process, results
 
@@ -104,6 +108,61 @@ def test_the_device_allows_scalars_indices_and_copies_from_the_host():
 def test_every_method_trains_and_is_evaluated(overlay, tmp_path, no_report):
     found = train(tmp_path, *SMALL, "--config", overlay, *BRIEF, "--detectors", "[hpm]")
     assert found["method"] == overlay.removeprefix("methods/") and "val/accuracy" in found["history"][-1]
+
+
+def fitted(kind, steps, callbacks=(), **options):
+    """The weights after a short training, and how many graphs were replayed in it."""
+    torch.manual_seed(0)
+    method = kind(backbone="narrow", backbone_args={"widths": [8, 16]}, image_size=16, **options)
+    data = ltood.LongTailData(train="digits:train", test="digits:test", aux="photos:val", batch_size=16)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    replays = []
+    with on_gpu(), pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        replay = torch.cuda.CUDAGraph.replay
+        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+        precision = default_precision("cuda")
+        trainer = Trainer(max_steps=steps, precision=precision, limit_val_batches=0, callbacks=[*callbacks], **quiet)
+        trainer.fit(method, datamodule=data)
+        return {key: value.cpu() for key, value in method.state_dict().items()}, len(replays)
+
+
+TWO_STAGES = {"stage2_share": 0.3}
+REPLAYED = {
+    "pc_erm": (methods.PCERM, {"early_size": 12, "early_share": 0.5}),
+    "sgd": (methods.PCERM, {"optimizer": OptimizerConfig("sgd")}),
+    "pascl": (methods.PASCL, TWO_STAGES),
+    "eat": (methods.EAT, TWO_STAGES),
+    "adaptod": (methods.AdaptOD, TWO_STAGES),
+    "cocl": (methods.COCL, {}),
+    "patt": (methods.PATT, {}),
+    "godin": (methods.GODIN, {}),
+}
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_replayed_steps_give_the_weights_of_ordinary_ones(name, monkeypatch):
+    monkeypatch.setattr("ltood.methods.patt.CALIBRATION_SHARE", 0.3)
+    kind, options = REPLAYED[name]
+    expected, none = fitted(kind, 10, cuda_graph=False, **options)
+    found, replays = fitted(kind, 10, **options)
+    assert none == 0 and replays >= 8
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+class Ramped(methods.PCERM):
+    def loss(self, batch):
+        return super().loss(batch) * self.global_step
+
+
+class Meddling(Callback):
+    def on_train_batch_start(self, trainer, method, *args):
+        method.tau = trainer.global_step
+
+
+def test_code_that_ltood_does_not_know_is_replayed_only_on_request():
+    assert fitted(Ramped, 3)[1] == 0
+    assert fitted(methods.PCERM, 3, [Meddling()])[1] == 0
+    assert fitted(Ramped, 3, cuda_graph=True)[1] == 4
 
 
 def test_a_frozen_backbone_is_cross_validated_and_read_from_the_cache(tmp_path, no_report):

@@ -22,7 +22,9 @@ from ltood.data.splits import Splits
 from ltood.errors import InputError, require
 from ltood.extraction.inference import true_float32
 from ltood.methods import format1
+from ltood.methods.muon import Muon
 from ltood.methods.optimizers import OptimizerConfig
+from ltood.methods.replay import Replay, uses_graphs
 from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
 from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights, settings_in_python
 from ltood.models import checkpoints
@@ -76,6 +78,7 @@ class Method(LightningModule):
         early_size: int | None = None,
         early_share: float = 0.7,
         compile: Literal["cudagraphs", "default", "reduce-overhead", "max-autotune"] | None = None,
+        cuda_graph: bool | None = None,
     ) -> None:
         """The network and how it is trained.
 
@@ -90,6 +93,7 @@ class Method(LightningModule):
             early_size: Train on images shrunk to this size at first, which is cheaper.
             early_share: Share of the steps at `early_size`.
             compile: A torch.compile mode for the backbone; or `cudagraphs`, for CUDA graphs with no new kernels.
+            cuda_graph: Replay each step as a CUDA graph. By default ltood's own methods and ResNets do, on one GPU.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -106,6 +110,7 @@ class Method(LightningModule):
         self.early_size = early_size
         self.early_share = early_share
         self.compile_mode = compile
+        self.cuda_graph = cuda_graph
         self.seed = torch.initial_seed()
         self.timetable: Timetable | None = None
         self.val_metrics = nn.ModuleDict({"loss": MeanMetric("disable"), "accuracy": MeanMetric("disable")})
@@ -114,6 +119,8 @@ class Method(LightningModule):
         self._resumed_format1 = False
         self._loss_sum = torch.zeros(())
         self._loss_count = 0
+        self._replay: Replay | None = None
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []  # each parameter's, from the step that was replayed
 
     # What a method may change.
 
@@ -171,12 +178,14 @@ class Method(LightningModule):
 
     def augmented(self, images: Tensor, batch: Batch, augment: Augment | None = None) -> Tensor:
         """uint8 images of this batch as augmented floats in [0, 1], at the size that this step trains at."""
-        size = None
-        if self.early_size and self.timetable and self.stage_index == 0:
-            done, steps = self.timetable.place(self.global_step)
-            size = self.early_size if done / steps < self.early_share else None
         with torch.autocast(self.device.type, enabled=False):
-            return (augment or self.augment).apply(images, cropped=batch.cropped, size=size)
+            return (augment or self.augment).apply(images, cropped=batch.cropped, size=self._shrunk_size())
+
+    def _shrunk_size(self) -> int | None:
+        if not (self.early_size and self.timetable and self.stage_index == 0):
+            return None
+        done, steps = self.timetable.place(self.global_step)
+        return self.early_size if done / steps < self.early_share else None
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Features of all views, and of the auxiliary images, from one pass with shared statistics."""
@@ -315,6 +324,12 @@ class Method(LightningModule):
         self._loss_sum = self._loss_sum.to(self.device)
         if self._resumed_format1:
             format1.restart_scheduler(self.lr_schedulers(), self.global_step)
+        self._replay = Replay() if uses_graphs(self) else None
+        if self._replay and isinstance(optimizer := self.trainer.optimizers[0], Muon):  # torch's own are fused
+            optimizer.replay = Replay()
+
+    def teardown(self, stage: str) -> None:
+        self._replay, self._gradients = None, []
 
     def _record_settings(self) -> None:
         """What makes other runs seeds of this one. A limit on the steps that is never reached is no part of that."""
@@ -328,13 +343,36 @@ class Method(LightningModule):
         self.classifier.provenance = replace(self.classifier.provenance, settings=settings, recipe=recipe_of(settings))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.loss(batch)
+        loss = self._replayed_loss(batch) if self._replay else self.loss(batch)
         self.log("train/step_loss", loss, batch_size=len(batch.labels))
         # The epoch's mean is kept here, so that it survives a resume. Reading it now would wait for the device.
         self._loss_sum += loss.detach()
         self._loss_count += 1
         self._last_lr = self.trainer.optimizers[0].param_groups[0]["lr"]
         return loss
+
+    def _replayed_loss(self, batch: Batch) -> Tensor:
+        """The graph holds the backward pass too, so `backward` has only to hand out its gradients."""
+        assert self._replay and self.timetable
+        views = len(batch.views)
+
+        def both_passes(labels: Tensor, *images: Tensor) -> Any:
+            self.zero_grad()
+            loss = self.loss(Batch(list(images[:views]), labels, (*images, None)[views], batch.cropped))
+            with torch.autocast(self.device.type, enabled=False):
+                loss.backward()
+            return loss.detach(), [(parameter, parameter.grad) for parameter in self.parameters()]
+
+        phase = (self.stage_index, self.global_step >= self.last_stage_start(self.timetable), self._shrunk_size())
+        inputs = [batch.labels, *batch.views, *([] if batch.aux is None else [batch.aux])]
+        loss, self._gradients = self._replay(both_passes, phase, inputs)
+        return loss.clone()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not self._gradients:
+            super().backward(loss, *args, **kwargs)
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
 
     def mean_loss(self) -> float:
         """This epoch's so far, over all devices. Raises if training has diverged, on every device alike."""

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ltood.methods.replay import Replay
+
 STEPS = 4
 
 
@@ -60,10 +62,10 @@ class _Stacks:
     def are_for(self, params: list[Tensor]) -> bool:
         return list(map(id, params)) == list(map(id, self.params)) and params[0].device == self.stacks[0].device
 
-    def orthogonalised(self, updates: list[Tensor]) -> list[Tensor]:
+    def orthogonalised(self, updates: list[Tensor], rate: Tensor) -> list[Tensor]:
         torch._foreach_copy_(self.places, updates)
         for stack in self.stacks:
-            stack.copy_(orthogonalise(stack))
+            torch.mul(orthogonalise(stack), rate, out=stack)
         return self.places
 
 
@@ -77,6 +79,7 @@ class Muon(torch.optim.Optimizer):
     """Groups with `muon=True` get decoupled decay, and updates that are orthogonalised in `dtype`; others get SGD."""
 
     dtype = torch.float32
+    replay: Replay | None = None  # set it to run each step as a CUDA graph
     _stacks: _Stacks | None = None
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float = 0.9, dtype: torch.dtype = torch.float32) -> None:
@@ -87,18 +90,33 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
-                with torch.autocast(params[0].device.type, enabled=False):
-                    self._update(params, group)
-        return loss
-
-    def _update(self, params: list[Any], group: dict[str, Any]) -> None:
+        groups = [group | {"params": [p for p in group["params"] if p.grad is not None]} for group in self.param_groups]
+        groups = [group for group in groups if group["params"]]
+        params = [p for group in groups for p in group["params"]]
+        if not params:
+            return loss
         for p in params:
             if not self.state[p]:
                 self.state[p]["momentum_buffer"] = torch.zeros_like(p)
+
+        def update(*tensors: Tensor) -> None:
+            grads = iter(tensors[len(groups) :])
+            for group, rate in zip(groups, tensors, strict=False):
+                self._update(group, rate, [next(grads) for _ in group["params"]])
+
+        device = params[0].device
+        inputs = [torch.full((), group["lr"], device=device) for group in groups] + [p.grad for p in params]
+        with torch.autocast(device.type, enabled=False):
+            if self.replay:
+                places = [(p.data_ptr(), self.state[p]["momentum_buffer"].data_ptr()) for p in params]
+                self.replay(update, (places, [(g["momentum"], g["weight_decay"]) for g in groups]), inputs)
+            else:
+                update(*inputs)
+        return loss
+
+    def _update(self, group: dict[str, Any], rate: Tensor, grads: Any) -> None:
+        params = group["params"]
         buffers = [self.state[p]["momentum_buffer"] for p in params]
-        grads: Any = [p.grad for p in params]
         if not group["muon"]:
             grads = torch._foreach_add(grads, params, alpha=group["weight_decay"])
         torch._foreach_mul_(buffers, group["momentum"])
@@ -107,6 +125,8 @@ class Muon(torch.optim.Optimizer):
         if group["muon"]:
             if self._stacks is None or not self._stacks.are_for(params):
                 self._stacks = _Stacks(params, self.dtype)
-            updates = self._stacks.orthogonalised(updates)
-            torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(params, updates, alpha=-group["lr"])
+            updates = self._stacks.orthogonalised(updates, rate)
+            torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
+        else:
+            torch._foreach_mul_(updates, rate)
+        torch._foreach_sub_(params, updates)
