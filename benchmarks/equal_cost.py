@@ -132,7 +132,7 @@ def steps_a_second(method: str, trials: dict[Plan, Any]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="the data config")
-    parser.add_argument("--recipe", default="cifar100_lt_cpu", help="gives the network and optimiser (%(default)s)")
+    parser.add_argument("--recipe", default="cifar100_lt_cpu_pc_erm", help="network and optimiser (%(default)s)")
     parser.add_argument("--methods", nargs="+", choices=PASSES, default=list(PASSES), help="(all)")
     parser.add_argument("--seconds", nargs="+", type=float, default=[240, 780], help="the budgets (240 780)")
     parser.add_argument("--trial_steps", type=int, default=200, help="a GPU needs more to time (%(default)s)")

@@ -139,7 +139,11 @@ def main() -> None:
     rates: dict[Any, list[float]] = {stock_loop: [], bare_loop: [], ltood_loop: []}
     for _, loop in itertools.product(range(options.rounds), rates):
         recipe = {"optimizer": OptimizerConfig("sgd", 0.01, 5e-4), "augment": Augment(trivial=STRENGTH)}
-        method = PCERM(backbone=options.backbone, compile=None if loop is stock_loop else options.compile, **recipe)
+        recipe |= {
+            "compile": None if loop is stock_loop else options.compile,
+            "cuda_graph": GPU and not options.compile,
+        }
+        method = PCERM(backbone=options.backbone, **recipe)
         method.prepare(data := ltood.LongTailData(train=images, test=unseen, batch_size=options.batch_size))
         rates[loop].append(options.steps * options.batch_size / loop(method, data, options.steps))
     stock, bare, ours = map(statistics.median, rates.values())

@@ -1,4 +1,4 @@
-# PC-ERM on CIFAR-100-LT for the highest LES on one large GPU: few, large steps, and no compilation to repay.
+# RotMix on CIFAR-100-LT for the highest LES on one large GPU: a wider narrow network, and nothing slow to start.
 data:
   train: cifar100:train
   val: leftover  # training images that the long-tailed split leaves out
@@ -13,8 +13,17 @@ data:
   ood_val:  # chooses the default detector, and serves --tune and --every_n_epochs
     mnist: {path: mnist, limit: 1000}
 model:
-  backbone: resnet18
-  optimizer: {name: muon, lr: 0.04, weight_decay: 0.25, schedule: linear, rest_lr: 0.2}
-  augment: {trivial: 0.4}
+  class_path: ltood.methods.RotMix
+  init_args:
+    backbone: narrow
+    backbone_args: {widths: [128, 256, 384]}
+    rotated: 0.25
+    early_size: 24
+    early_share: 0.5
+    optimizer: {name: muon, lr: 0.05, weight_decay: 0.25, momentum: 0.8, schedule: linear, rest_lr: 0.07, rest_weight_decay: 1.0e-3}
+    augment: {trivial: 0.5}
+    mirror: true
 trainer:
-  max_epochs: 64
+  max_epochs: 96
+  benchmark: false  # cuDNN's search for kernels takes longer than it saves
+  check_val_every_n_epoch: 15

@@ -15,7 +15,9 @@ def test_a_method_keeps_its_loss_and_takes_the_rest_from_the_recipe(method, batc
     (data := tmp_path / "data.yaml").write_text("data: {train: mine}")
     started = []
     monkeypatch.setattr(equal_cost, "run_jobs", lambda jobs, slots, logs: started.extend(jobs) or jobs)
-    equal_cost.train([Plan(method, 0.5, 70)], tmp_path, Namespace(recipe="cifar100_lt_cpu", data=data, parallel=1))
+    equal_cost.train(
+        [Plan(method, 0.5, 70)], tmp_path, Namespace(recipe="cifar100_lt_cpu_pc_erm", data=data, parallel=1)
+    )
     cli = RunCLI("train", list(started[0].args))
     model, optimizer, images = cli.model, cli.model.optimizer_config, cli.resolved()["data"]
     assert (model.title, model.backbone, model.early_size, model.augment.trivial) == (method, "narrow", 24, 0.5)

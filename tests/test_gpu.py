@@ -117,18 +117,22 @@ def fitted(kind, steps, callbacks=(), **options):
     data = ltood.LongTailData(train="digits:train", test="digits:test", aux="photos:val", batch_size=16)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     replays = []
-    with on_gpu(), pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    with on_gpu(), pytest.MonkeyPatch.context() as patch:
         replay = torch.cuda.CUDAGraph.replay
         patch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-        precision = default_precision("cuda")
-        trainer = Trainer(max_steps=steps, precision=precision, limit_val_batches=0, callbacks=[*callbacks], **quiet)
-        trainer.fit(method, datamodule=data)
+        exact = {"precision": default_precision("cuda"), "deterministic": True}
+        trainer = Trainer(max_steps=steps, limit_val_batches=0, callbacks=[*callbacks], **exact, **quiet)
+        try:
+            trainer.fit(method, datamodule=data)
+        finally:
+            torch.use_deterministic_algorithms(False)
         return {key: value.cpu() for key, value in method.state_dict().items()}, len(replays)
 
 
 TWO_STAGES = {"stage2_share": 0.3}
 REPLAYED = {
     "pc_erm": (methods.PCERM, {"early_size": 12, "early_share": 0.5}),
+    "rotmix": (methods.RotMix, {"mixed": 0.8, "mix_until": 0.5}),
     "sgd": (methods.PCERM, {"optimizer": OptimizerConfig("sgd")}),
     "pascl": (methods.PASCL, TWO_STAGES),
     "eat": (methods.EAT, TWO_STAGES),
@@ -146,7 +150,7 @@ def test_replayed_steps_give_the_weights_of_ordinary_ones(name, monkeypatch):
     expected, none = fitted(kind, 10, cuda_graph=False, **options)
     found, replays = fitted(kind, 10, **options)
     assert none == 0 and replays >= 8
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 class Ramped(methods.PCERM):

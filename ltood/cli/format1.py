@@ -3,16 +3,27 @@
 from pathlib import Path
 from typing import Any
 
+from ltood.cli.configs import shipped
 from ltood.detectors import DEFAULT
 from ltood.methods.optimizers import OptimizerConfig
 from ltood.models.weightfiles import read_weights
 
 _DETECTORS = ["fusion", "hpm", "encore", "energy", "msp", "mahalanobis", "rp_md", "hc_md"]
 _OPTIMIZER = {"rest_lr": 0.2, "least_warmup_steps": 0}
+_RECIPES = {"cifar100_lt_cpu": "cifar100_lt_cpu_pc_erm", "cifar100_lt_fast": "cifar100_lt_fast_pc_erm"}
 
 
 def is_format1(stored: dict[str, Any]) -> bool:
     return "plugin" not in stored
+
+
+def with_old_recipes(args: list[str]) -> list[str]:
+    """The arguments, with each shipped recipe that has changed since replaced by the one that it was."""
+    old = {shipped()[name].resolve(): str(shipped()[then]) for name, then in _RECIPES.items()}
+    return [
+        old.get(Path(arg).resolve(), arg) if flag in ("--config", "-c") else arg
+        for flag, arg in zip(["", *args], args, strict=False)
+    ]
 
 
 def keep_old_defaults(config: Any, stored: dict[str, Any]) -> None:

@@ -66,15 +66,19 @@ class RunCLI(LightningCLI):
         add("--wandb", type=Tracking, default=Tracking())
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self._parse(parser, args)
+        stored = self.folder.read_config() if self.config["output"] else None
+        if stored and format1.is_format1(stored):
+            self.began_in_format1 = True
+            self._parse(parser, format1.with_old_recipes(args))
+            format1.keep_old_defaults(self.config, stored)
+
+    def _parse(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise explained(str(error), flatten(self.resolved(parser.parse_args([])))) from error
         self.config["plugin"] = [str(file) for file in self.plugin_files] or None  # every one that was named
-        stored = self.folder.read_config() if self.config["output"] else None
-        if stored and format1.is_format1(stored):
-            self.began_in_format1 = True
-            format1.keep_old_defaults(self.config, stored)
 
     def instantiate_classes(self) -> None:
         try:

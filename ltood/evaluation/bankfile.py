@@ -104,6 +104,8 @@ def _as_recorded(bank: Bank, about: dict[str, Any], content: str) -> Bank:
     # Somebody has changed its arrays, such as its head, so it is no longer the model that ltood recorded.
     provenance = Provenance(bank.provenance.method + " (changed)", classes=bank.classes)
     bank = replace(bank, model_id=content, provenance=provenance)
+    for embedded in bank.by_key().values():
+        embedded.outputs.pop("mirrored", None)  # they are the old head's
     return bank if bank.fingerprints.keys() == bank.ranked_sets().keys() else _identified_by_labels(bank)
 
 

@@ -10,6 +10,7 @@ from ltood.evaluation.crossval import OutOfFold
 from ltood.evaluation.results import HeldOut, TestedOn
 from ltood.evaluation.thresholds import calibration_half
 from ltood.extraction.embedded import Embedded
+from ltood.models.classifier import Output
 
 NOTHING_HELD_OUT = "The model has seen the training images, so it needs data.val or data.test to be measured on"
 
@@ -40,7 +41,7 @@ class Protocol:
 
 
 def predictions(embedded: Embedded) -> np.ndarray | None:
-    return embedded.outputs["logits"].argmax(1).numpy() if "logits" in embedded.outputs else None
+    return Output(**embedded.outputs).class_logits.argmax(1).numpy() if "logits" in embedded.outputs else None
 
 
 def protocol_of(bank: Bank, out_of_fold: OutOfFold | None) -> Protocol:

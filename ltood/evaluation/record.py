@@ -93,6 +93,9 @@ def evaluate_bank(
         "history": origin.history,
         "versions": versions(),
     }
+    if "mirrored" in protocol.tested.outputs:
+        alone = protocol.tested.outputs["logits"].argmax(1).numpy()
+        results["accuracy_without_mirror"] = _accuracy(bank, replace(protocol, predicted=alone))
     scores, threshold = scoring.scored[default].scores, records[default]["threshold"]["value"]
     mistakes = diagnostic(
         "The mistakes' thumbnails", lambda: worst_mistakes(bank, protocol.tested, default, scores, threshold)

@@ -158,6 +158,7 @@ class Results(TypedDict):
     geometry: dict[str, Any] | None  # None if the diagnostics failed
     history: list[dict[str, float]]
     versions: dict[str, str]
+    accuracy_without_mirror: NotRequired[dict[str, float | None]]  # only where `accuracy` is from two views
     added_ood: NotRequired[dict[str, dict[str, Any]]]  # the sources of the OOD sets that `ltood extend` added
     began_in_format: NotRequired[int]  # 1 for a format 1 run that has been extended
 

@@ -73,9 +73,10 @@ class Network:
         return Embedded(outputs, images.labels, digests, images, images.groups, sum(cached for _, cached in shares))
 
     def _run(self, loader: EvalLoader, keeps_logits: bool) -> Iterator[dict[str, Tensor]]:
+        run = self.model.look if keeps_logits else self.model
         for batch in progress(loader, f"Embedding {loader.images}", unit="batch"):
             if len(batch.images):
-                yield _on_cpu(self.model(batch.images).named(), keeps_logits) | {DIGESTS: batch.digests}
+                yield _on_cpu(run(batch.images).named(), keeps_logits) | {DIGESTS: batch.digests}
 
     @cached_property
     def _cache(self) -> FeatureCache:

@@ -11,5 +11,6 @@ from ltood.methods.oe import OE
 from ltood.methods.pascl import PASCL
 from ltood.methods.patt import PATT
 from ltood.methods.pc_erm import PCERM
+from ltood.methods.rotmix import RotMix
 
-__all__ = ["COCL", "EAT", "GODIN", "OE", "PASCL", "PATT", "PCERM", "AdaptOD", "Frozen", "LogitNorm", "Method"]
+__all__ = ["COCL", "EAT", "GODIN", "OE", "PASCL", "PATT", "PCERM", "AdaptOD", "Frozen", "LogitNorm", "Method", "RotMix"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Hashable
 from dataclasses import asdict, is_dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -79,6 +80,7 @@ class Method(LightningModule):
         early_share: float = 0.7,
         compile: Literal["cudagraphs", "default", "reduce-overhead", "max-autotune"] | None = None,
         cuda_graph: bool | None = None,
+        mirror: bool | None = None,
     ) -> None:
         """The network and how it is trained.
 
@@ -94,6 +96,7 @@ class Method(LightningModule):
             early_share: Share of the steps at `early_size`.
             compile: A torch.compile mode for the backbone; or `cudagraphs`, for CUDA graphs with no new kernels.
             cuda_graph: Replay each step as a CUDA graph. By default ltood's own methods and ResNets do, on one GPU.
+            mirror: Predict the class from an image and its mirror. Detectors and LES still see the image alone.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -111,6 +114,7 @@ class Method(LightningModule):
         self.early_share = early_share
         self.compile_mode = compile
         self.cuda_graph = cuda_graph
+        self.mirror = bool(mirror) and self.augment.flip  # without flips, a mirror image may be of another class
         self.seed = torch.initial_seed()
         self.timetable: Timetable | None = None
         self.val_metrics = nn.ModuleDict({"loss": MeanMetric("disable"), "accuracy": MeanMetric("disable")})
@@ -133,6 +137,11 @@ class Method(LightningModule):
     def last_stage_start(self, timetable: Timetable) -> int:
         """A training that ends before this step has not run the method, and is named after its first stage."""
         return timetable.starts[-1]
+
+    def phase(self) -> Hashable:
+        """All that the Python of `loss` reads and that changes from step to step. Each phase has its own CUDA graph."""
+        is_late = self.timetable is not None and self.global_step >= self.last_stage_start(self.timetable)
+        return self.stage_index, is_late, self._shrunk_size()
 
     def head_args(self, num_classes: int) -> dict[str, Any]:
         return {}
@@ -158,8 +167,9 @@ class Method(LightningModule):
     def architecture(self, num_classes: int, size: int) -> Architecture:
         is_small_resnet = "resne" in self.backbone.lower() and size <= 64 and not self.pretrained
         stem = self.stem or ("cifar" if is_small_resnet else "default")
+        head_args = self.head_args(num_classes)
         return Architecture(
-            self.backbone, num_classes, stem, self.backbone_args, self.head, self.head_args(num_classes)
+            self.backbone, num_classes, stem, self.backbone_args, self.head, head_args, mirror=self.mirror
         )
 
     # What a method can use.
@@ -309,7 +319,7 @@ class Method(LightningModule):
         config = self.optimizer_config
         is_cuda = self.device.type == "cuda"
         fused = is_cuda and not self.trainer.gradient_clip_val
-        bf16 = is_cuda and self.trainer.precision == "bf16-mixed"
+        bf16 = self.trainer.precision == "bf16-mixed"
         optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused, bf16)
 
         def factor(step: int) -> float:
@@ -353,7 +363,7 @@ class Method(LightningModule):
 
     def _replayed_loss(self, batch: Batch) -> Tensor:
         """The graph holds the backward pass too, so `backward` has only to hand out its gradients."""
-        assert self._replay and self.timetable
+        assert self._replay
         views = len(batch.views)
 
         def both_passes(labels: Tensor, *images: Tensor) -> Any:
@@ -363,9 +373,8 @@ class Method(LightningModule):
                 loss.backward()
             return loss.detach(), [(parameter, parameter.grad) for parameter in self.parameters()]
 
-        phase = (self.stage_index, self.global_step >= self.last_stage_start(self.timetable), self._shrunk_size())
         inputs = [batch.labels, *batch.views, *([] if batch.aux is None else [batch.aux])]
-        loss, self._gradients = self._replay(both_passes, phase, inputs)
+        loss, self._gradients = self._replay(both_passes, self.phase(), inputs)
         return loss.clone()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:

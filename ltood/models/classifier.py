@@ -16,12 +16,18 @@ from ltood.preprocessing import Preprocessing
 
 
 class Output(NamedTuple):
-    """Everything that one pass of the network gives. A new output is added here and in `from_features`."""
+    """Everything that the network gives. A new output is added here and in `from_features`."""
 
     features: Tensor  # (N, d): the head's input
     logits: Tensor  # (N, K): plain, with no prior added
     midlevel: Tensor | None = None  # each channel's mean and deviation in the last stage but one
     outlier_score: Tensor | None = None  # from a head that has its own; larger is more OOD
+    mirrored: Tensor | None = None  # (N, K): the mean logits of the image and its mirror; see `Classifier.look`
+
+    @property
+    def class_logits(self) -> Tensor:
+        """What the predicted class comes from."""
+        return self.logits if self.mirrored is None else self.mirrored
 
     def named(self) -> dict[str, Tensor]:
         """The outputs that this network has, by name. A detector declares which of them it reads."""
@@ -39,6 +45,7 @@ class Architecture:
     head: str = "linear"
     head_args: dict[str, Any] = field(default_factory=dict)
     feature_length: float | None = None  # every feature vector is scaled to this length before the head
+    mirror: bool = False  # whether the class is predicted from the image and its mirror
 
 
 class Classifier(nn.Module):
@@ -136,6 +143,13 @@ class Classifier(nn.Module):
         with self.backbone.get_submodule(self.midlevel).register_forward_hook(keep):
             features = self.embed(images)
         return self.from_features(features, pooled[-1])
+
+    def look(self, images: Tensor) -> Output:
+        """As a call, plus `mirrored` if the model predicts from two views. All other outputs are of the image alone."""
+        output = self(images)
+        if not (self.architecture and self.architecture.mirror):
+            return output
+        return output._replace(mirrored=(output.logits + self.head.logits(self.embed(images.flip(3)))) / 2)
 
     def from_features(self, features: Tensor, midlevel: Tensor | None = None) -> Output:
         """Run the head alone, on features (N, d) that `forward` or `embed` gave."""

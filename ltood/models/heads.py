@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+TURNS = 4  # quarter turns, the upright image included
+
 
 class LinearHead(nn.Module):
     """One linear layer, z = W h + b, from features (N, d) to logits (N, K).
@@ -36,6 +38,14 @@ class LinearHead(nn.Module):
 
     def outlier_score(self, features: Tensor) -> Tensor | None:
         return None
+
+
+class RotatedHead(LinearHead):
+    """RotMix's: the classes' columns, and then as many again for each quarter turn."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, TURNS * classes)
+        self.classes = classes
 
 
 class OutlierClassHead(LinearHead):
@@ -101,6 +111,7 @@ class DividedHead(LinearHead):
 
 HEADS: dict[str, type[LinearHead]] = {
     "linear": LinearHead,
+    "rotated": RotatedHead,
     "outlier_class": OutlierClassHead,
     "abstaining": AbstainingHead,
     "calibrated": CalibratedHead,

@@ -65,6 +65,7 @@ def summary(run: Run) -> dict[str, Any]:
     flat |= {f"best/{key}": value for key, value in (run.best or {}).items()}
     flat |= {f"cost/{key}": value for key, value in run.cost.items()}
     flat |= {f"accuracy/{group}": value for group, value in results["accuracy"].items()}
+    flat["accuracy/without_mirror"] = results.get("accuracy_without_mirror", {}).get("all")
     flat |= {f"data/images/{name}": count for name, count in data["sizes"].items()}
     flat |= {f"progress/{key}": value for key, value in (results["progress"] or {}).items()}
     flat |= {

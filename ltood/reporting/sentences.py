@@ -68,6 +68,11 @@ def cautions(results: Results) -> list[str]:
         found.append(f"The training {stop}, so these are not the figures of the finished recipe.")
     if data["tested_on"] != "test":
         found.append(f"There is no test set. Accuracy and every other ID figure are on {_IMAGES[data['tested_on']]}.")
+    if alone := results.get("accuracy_without_mirror"):
+        found.append(
+            f"The class is predicted from each image and its mirror. From the image alone, as the detectors see it, "
+            f"the accuracy is {alone['all']:.2f}."
+        )
     if total := copies_left_out(data):
         parts = [
             f"{count:,} in {name} that {'repeats' if count == 1 else 'repeat'} {original}"

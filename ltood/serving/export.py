@@ -135,7 +135,7 @@ def _verified(predictor: Predictor, run: Runner) -> float:
     expected = np.array([one.prediction.score for one in seen])
     allowed = TOLERANCE * predictor.folder.scores[predictor.label].calibration.std() + 1e-4 * np.abs(expected)
     with evaluating(predictor.model, predictor.device):
-        logits = predictor.model.head.logits(torch.stack([one.features for one in seen])).numpy()
+        logits = predictor.model.look(torch.from_numpy(images)).class_logits.numpy()
     shortfall = logits.max(1) - logits[np.arange(len(logits)), labels]  # two classes may all but tie
     agrees = (np.abs(scores - expected) <= allowed) & (shortfall <= 1e-3 * np.abs(logits).max())
     difference = float(np.abs(scores - expected).max())

@@ -27,7 +27,7 @@ class OpenSetClassifier(nn.Module):
         self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
 
     def forward(self, images: Tensor) -> Decision:
-        return self.decide(images, self.classifier(images))
+        return self.decide(images, self.classifier.look(images))
 
     def decide(self, images: Tensor, output: Output) -> Decision:
         """For a caller that needs the network's `output` too."""
@@ -37,4 +37,4 @@ class OpenSetClassifier(nn.Module):
             named = output.named()
             score = self.detector(**{name: named[name].to(self.threshold.device) for name in self.detector.reads})
         score = score.to(self.threshold.device).double()
-        return Decision(output.logits.argmax(1), score, score <= self.threshold)
+        return Decision(output.class_logits.argmax(1), score, score <= self.threshold)

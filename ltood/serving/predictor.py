@@ -113,9 +113,9 @@ class Predictor:
     def _answer(self, loaded: list[Any]) -> Iterator[Seen]:
         images = torch.from_numpy(np.stack([seen.pixels for seen in loaded])).to(self.device).permute(0, 3, 1, 2)
         with evaluating(self.module, self.device):
-            output = self.model(images)
+            output = self.model.look(images)
             labels, scores, accepted = (values.tolist() for values in self.module.decide(images, output))
-            confidences = output.logits.softmax(1).amax(1).tolist()
+            confidences = output.class_logits.softmax(1).amax(1).tolist()
         features = output.features.cpu()
         for i, p_value in enumerate(p_values(self._calibration, np.array(scores)).tolist()):
             name = loaded[i].prediction.file
