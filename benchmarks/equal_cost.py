@@ -70,7 +70,7 @@ def overlay(plan: Plan, recipe: dict[str, Any]) -> dict[str, Any]:
     """
     published = read(f"methods/{plan.method}")["model"]
     arguments = {key: value for key, value in published.get("init_args", {}).items() if key != "augment"}
-    optimizer = recipe["model"].get("optimizer", {})
+    optimizer = recipe["model"].get("init_args", recipe["model"]).get("optimizer", {})
     peak = OptimizerConfig(**optimizer)
     arguments["optimizer"] = optimizer | {"lr": plan.factor * peak.lr, "rest_lr": plan.factor * peak.rest_lr}
     if plan.method in WITHOUT_OUTLIERS:

@@ -1,4 +1,4 @@
-"""What only a GPU can show, within ten minutes: the GPU tests, the training speed and the headline recipes.
+"""What only a GPU can show, within a quarter of an hour: the GPU tests, the training speed and the headline recipes.
 
     python benchmarks/gpu_check.py --cifar100 DATA.yaml [--cifar10 DATA.yaml]
     python benchmarks/gpu_check.py --rehearse
@@ -53,9 +53,9 @@ def figures(folder: Path, output: str) -> str:
     return "; ".join(parts)
 
 
-def training(output: Path, recipe: str, *options: object) -> Step:
-    args = ["--config", recipe, *options]
-    folder = output / recipe
+def training(output: Path, configs: list[str], *options: object) -> Step:
+    args = [*(part for name in configs for part in ("--config", name)), *options]
+    folder = output / "-".join(Path(name).name for name in configs)
     command = ["-m", "ltood", "train", *args, "--wandb.mode", "disabled", "--output", folder]
     return Step(f"`ltood train {shlex.join(map(str, args))}`", command, partial(figures, folder))
 
@@ -67,10 +67,16 @@ def steps_of(options: argparse.Namespace) -> list[Step]:
     if options.rehearse:
         tests += ["-k", "test_the_device"]
         speed += ["--steps", 2, "--rounds", 1, "--batch_size", 8]
-        trainings = [training(options.output, "demo", "--trainer.accelerator", "cpu", "--trainer.max_epochs", 2)]
+        trainings = [training(options.output, ["demo"], "--trainer.accelerator", "cpu", "--trainer.max_epochs", 2)]
     else:
-        recipes = {"cifar100_lt_fast": options.cifar100, "cifar100_lt": options.cifar100, "cifar10_lt": options.cifar10}
-        trainings = [training(options.output, recipe, "--config", data) for recipe, data in recipes.items() if data]
+        recipes = [
+            (["cifar100_lt_fast"], options.cifar100),
+            (["cifar100_lt"], options.cifar100),
+            (["cifar10_lt"], options.cifar10),
+            (["cifar100_lt", "methods/rotmix"], options.cifar100),
+            (["cifar10_lt", "methods/rotmix"], options.cifar10),
+        ]
+        trainings = [training(options.output, configs, "--config", data) for configs, data in recipes if data]
     return [
         Step("`pytest`, the GPU tests", tests, partial(last_lines, 1)),
         Step("`python benchmarks/training.py`", speed, partial(last_lines, 3)),
@@ -115,7 +121,7 @@ def main() -> int:
     parser.add_argument("--cifar100", type=Path, help="the data config of CIFAR-100-LT")
     parser.add_argument("--cifar10", type=Path, help="the data config of CIFAR-10-LT")
     parser.add_argument("--rehearse", action="store_true", help="tiny steps and the demo; needs no GPU and no data")
-    parser.add_argument("--minutes", type=float, default=10, help="the time limit for all steps together (10)")
+    parser.add_argument("--minutes", type=float, default=15, help="the time limit for all steps together (15)")
     parser.add_argument("--output", type=Path, default=Path(time.strftime("runs/gpu-check-%Y%m%d-%H%M%S")))
     options = parser.parse_args()
     configs = [file for file in (options.cifar100, options.cifar10) if file]

@@ -1,4 +1,4 @@
-"""How many operations one training step of a recipe gives to the device. A GPU waits for the launch of each.
+"""How many operations one training step of a recipe gives to the device. Without a CUDA graph, a GPU waits for each.
 
     python benchmarks/operations.py [--config cifar100_lt_fast]
 
@@ -11,15 +11,13 @@ from collections import Counter
 from typing import Any
 
 import torch
-import yaml
 from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ltood
-from ltood.cli.configs import find_config
+from ltood.cli.parser import RunCLI
 from ltood.data.loaders import Batch
-from ltood.methods import PCERM
-from ltood.methods.losses import adjusted_cross_entropy
+from ltood.methods import Method
 
 PARTS = ("Augmentation", "Forward", "Backward", "Optimiser")
 
@@ -39,14 +37,12 @@ class Count(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def count_step(method: PCERM, optimizer: torch.optim.Optimizer, batch: Batch) -> Count:
+def count_step(method: Method, optimizer: torch.optim.Optimizer, batch: Batch) -> Count:
     optimizer.zero_grad()
-    with Count() as count:
-        images = method.augmented(batch.views[0], batch)
-        count.part = "Forward"
+    count = Count()
+    with count, method.classifier.backbone.register_forward_pre_hook(lambda *_: setattr(count, "part", "Forward")):
         with torch.autocast("cpu", torch.bfloat16):
-            logits = method.classifier.head(method.classifier.embed(images))
-            loss = adjusted_cross_entropy(logits, batch.labels, method.log_prior, method.tau, method.label_smoothing)
+            loss = method.loss(batch)
         count.part = "Backward"
         loss.backward()
         count.part = "Optimiser"
@@ -56,8 +52,8 @@ def count_step(method: PCERM, optimizer: torch.optim.Optimizer, batch: Batch) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--config", default="cifar100_lt_fast", help="a recipe of PC-ERM (%(default)s)")
-    method = PCERM(**yaml.safe_load(find_config(parser.parse_args().config).read_text())["model"])
+    parser.add_argument("--config", default="cifar100_lt_fast", help="a recipe with no outliers (%(default)s)")
+    method = RunCLI("train", ["--config", parser.parse_args().config]).model
     method.prepare(ltood.LongTailData(train="digits:train", test="digits:test"))
     size = method.preprocessing.size
     batch = Batch([torch.zeros(4, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)], torch.arange(4), None, False)

@@ -22,4 +22,4 @@ model:
     augment: {trivial: 0.5}
     mirror: true
 trainer:
-  max_epochs: 68
+  max_epochs: 66

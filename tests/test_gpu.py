@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -167,6 +167,13 @@ def test_code_that_ltood_does_not_know_is_replayed_only_on_request():
     assert fitted(Ramped, 3)[1] == 0
     assert fitted(methods.PCERM, 3, [Meddling()])[1] == 0
     assert fitted(Ramped, 3, cuda_graph=True)[1] == 4
+
+
+def test_a_graph_that_is_asked_for_and_impossible_is_refused_before_the_run_begins(tmp_path, capsys):
+    args = [*SMALL, "--model.cuda_graph", "true", "--trainer.accumulate_grad_batches", 2, "--output", tmp_path]
+    with nullcontext() if HAS_GPU else stand_in_gpu():
+        assert ltood_in_process("train", *args) == 2
+    assert "accumulate_grad_batches" in capsys.readouterr().err and not (tmp_path / "config.yaml").exists()
 
 
 def test_a_frozen_backbone_is_cross_validated_and_read_from_the_cache(tmp_path, no_report):

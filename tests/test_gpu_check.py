@@ -32,11 +32,11 @@ def test_a_step_that_fails_or_finds_no_time_is_named_and_spoils_no_other(run, tm
     assert "**Stopped**" in stopped and "**Not run:**" in left
 
 
-@pytest.mark.parametrize(("place", "epochs"), [(2, 64), (3, 200)])
+@pytest.mark.parametrize(("place", "epochs"), [(2, 96), (3, 200), (4, 200)])
 def test_the_recipes_train_on_the_given_data_alone(place, epochs, tmp_path):
     data = tmp_path / "data.yaml"
     data.write_text("data: {train: a, val: b, test: c, ood: {mine: d}, ood_val: {other: e}}")
     steps = gpu_check.steps_of(Namespace(rehearse=False, cifar100=data, cifar10=None, output=tmp_path))
     config = RunCLI("train", [str(arg) for arg in steps[place].args[3:]]).resolved()
-    assert len(steps) == 4 and config["trainer"]["max_epochs"] == epochs
+    assert len(steps) == 5 and config["trainer"]["max_epochs"] == epochs
     assert (config["data"]["ood"], config["data"]["ood_val"]) == ({"mine": "d"}, {"other": "e"})

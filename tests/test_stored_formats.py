@@ -8,8 +8,9 @@ import torch
 import yaml
 
 import ltood
+from ltood.cli.parser import RunCLI
 from ltood.data.standard import read_standard
-from tests.support import REFERENCE, ltood_in_process, results
+from tests.support import REFERENCE, ROOT, ltood_in_process, results
 
 RUN = REFERENCE / "format1"
 UNFINISHED = REFERENCE / "format1_unfinished"
@@ -71,3 +72,14 @@ def test_an_unfinished_format_1_run_resumes_to_the_weights_that_its_version_reac
     assert (stopped["state_dict"][head] - expected[head]).abs().max() > 1e-3
     assert results(run)["cost"]["train_seconds"] > stopped["callbacks"]["TrainingCost"]["seconds"]
     assert list(results(run)["detectors"]) == yaml.safe_load((UNFINISHED / "config.yaml").read_text())["detectors"]
+
+
+@pytest.mark.parametrize("recipe", ["cifar100_lt_cpu", ROOT / "configs/cifar100_lt_fast.yaml"])
+def test_a_format_1_run_keeps_the_recipe_that_its_name_then_stood_for(recipe, tmp_path):
+    def trains(folder):
+        cli = RunCLI("train", ["--config", str(recipe), "--output", str(folder)])
+        return cli.model.title, cli.model.optimizer_config.lr, cli.trainer_options["max_epochs"]
+
+    shutil.copy(UNFINISHED / "config.yaml", tmp_path)
+    assert trains(tmp_path) == ("pc_erm", 0.04, 62 if recipe == "cifar100_lt_cpu" else 64)
+    assert trains(tmp_path / "new")[0] == "rotmix"

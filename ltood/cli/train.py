@@ -11,6 +11,7 @@ from ltood.errors import require
 from ltood.evaluation.order import require_class_orders
 from ltood.evaluation.pipeline import request_of
 from ltood.extraction.network import Network
+from ltood.methods.replay import require_possible_graphs
 from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights
 from ltood.models.checkpoints import load_classifier
 from ltood.progress import is_first_process, note
@@ -54,6 +55,7 @@ def main(args: list[str]) -> None:
             require_even_batches(cli, process_count(trainer))
             require_float32_weights(trainer.precision)
             require_fixed_steps(as_list(cli.trainer_options["callbacks"]))
+            require_possible_graphs(method, trainer)
             method.prepare(data, bits=format1.bits_of(folder.last_checkpoint) if resumes else None)
             splits = method.splits
             evaluation.check(splits, method.classifier)

@@ -110,7 +110,7 @@ def recolour(x: Tensor, levels: dict[str, Tensor]) -> Tensor:
     """TrivialAugment's colour operations; each leaves an image alone where its level is zero."""
     level = {name: value[:, None] for name, value in levels.items()}
     grey = _grey(x)
-    smooth = (9 * F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) + 4 * x) / 13
+    smooth = x.lerp(F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 9 / 13)
     x = x + 0.99 * (
         level["brightness"] * x
         + level["saturation"] * (x - grey)

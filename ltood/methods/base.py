@@ -334,7 +334,8 @@ class Method(LightningModule):
         self._loss_sum = self._loss_sum.to(self.device)
         if self._resumed_format1:
             format1.restart_scheduler(self.lr_schedulers(), self.global_step)
-        self._replay = Replay() if uses_graphs(self) else None
+        self._replay = Replay() if uses_graphs(self, self.trainer) else None
+        self._gradients = []
         if self._replay and isinstance(optimizer := self.trainer.optimizers[0], Muon):  # torch's own are fused
             optimizer.replay = Replay()
 

@@ -90,8 +90,10 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        groups = [group | {"params": [p for p in group["params"] if p.grad is not None]} for group in self.param_groups]
-        groups = [group for group in groups if group["params"]]
+        groups: list[dict[str, Any]] = []
+        for group in self.param_groups:
+            if trained := [p for p in group["params"] if p.grad is not None]:
+                groups.append(group | {"params": trained})
         params = [p for group in groups for p in group["params"]]
         if not params:
             return loss

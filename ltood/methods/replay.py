@@ -50,30 +50,34 @@ class Replay:
         return outputs
 
 
-def uses_graphs(method: Any) -> bool:
+def uses_graphs(method: Any, trainer: Any) -> bool:
     """What `model.cuda_graph` comes to. Unset, it holds only where all the code in a step is known to allow it."""
-    obstacle = _obstacle(method)
-    require(not (method.cuda_graph and obstacle), f"model.cuda_graph {obstacle}")
-    if method.cuda_graph is not None or obstacle:
+    require_possible_graphs(method, trainer)
+    if method.cuda_graph is not None or _obstacle(method, trainer):
         return bool(method.cuda_graph)
     return (
         method.preprocessing.size <= MAX_SIDE  # larger images keep a GPU busy, and a graph would hold their memory
+        and method.needs(0, 0).views > 0
         and type(method).__module__.startswith("ltood.methods.")
         and (method.backbone in NETWORKS or type(method.classifier.backbone) is timm.models.ResNet)
-        and all(only_watches(f"{type(c).__module__}.{type(c).__name__}") for c in method.trainer.callbacks)
+        and all(only_watches(f"{type(c).__module__}.{type(c).__name__}") for c in trainer.callbacks)
         and not _has_hooks(method)
     )
 
 
-def _obstacle(method: Any) -> str | None:
-    trainer = method.trainer
-    if method.device.type != "cuda" or trainer.world_size > 1:
+def require_possible_graphs(method: Any, trainer: Any) -> None:
+    obstacle = _obstacle(method, trainer)
+    require(not (method.cuda_graph and obstacle), f"model.cuda_graph {obstacle}; leave it unset")
+
+
+def _obstacle(method: Any, trainer: Any) -> str | None:
+    if trainer.strategy.root_device.type != "cuda" or trainer.world_size > 1:
         return "needs training on one GPU"
     if trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed":
         return "works with neither accumulate_grad_batches nor 16-mixed, which change the backward pass"
     if method.compile_mode or trainer._detect_anomaly:
         return "works with neither model.compile nor detect_anomaly"
-    return None if method.needs(0, 0).views else "is for methods that train on batches of images"
+    return None
 
 
 def _has_hooks(model: nn.Module) -> bool:

@@ -92,8 +92,7 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
         if "frozen" in command:
             small = ["--model.image_size", 42]
         elif "finetune" in command:
-            small = ["--model.image_size", 72, "--trainer.max_epochs", 4, "--data.batch_size", 16]
-            small += ["--model.optimizer.rest_lr", 0.2]  # or 16 steps leave the new head half trained
+            small = ["--model.image_size", 72, "--trainer.max_epochs", 10, "--data.batch_size", 16]
         status = ltood_in_process(*command, *small)
         if status and "Cannot download" in "".join(capsys.readouterr()):
             pytest.skip("the pretrained weights cannot be downloaded")
