@@ -61,14 +61,16 @@ class GEN(Detector):
         require(self.gamma > 0 and self.top_m >= 1, "gamma and top_m must be positive")
 
     def forward(self, logits: Tensor) -> Tensor:
-        p = logits.double().softmax(1)
-        top = p.argmax(1, keepdim=True)
-        # 1 - p rounds to 0 for a confident top class; the sum of the others does not.
-        rest = (1 - p).scatter_(1, top, p.scatter(1, top, 0).sum(1, keepdim=True))
-        terms = rest.mul_(p).log_().mul_(self.gamma).exp_()
-        if self.top_m < p.shape[1]:
-            terms = terms.gather(1, logits.topk(self.top_m, sorted=False).indices)
-        return terms.sum(1)
+        # 1 - p rounds to 0 for a confident top class, so its term comes from the other classes' logits.
+        largest, top = logits.max(1, keepdim=True)
+        others = (logits - largest).scatter_(1, top, -torch.inf)
+        log_odds = others.logsumexp(1, keepdim=True)  # of all the others against the top class
+        log_total = log_odds.exp().log1p()
+        log_p = others.sub_(log_total)
+        logs = (log_p + (1 - log_p.exp()).log_()).scatter_(1, top, log_odds - 2 * log_total)
+        if self.top_m < logits.shape[1]:
+            logs = logs.gather(1, logits.topk(self.top_m, sorted=False).indices)
+        return logs.mul_(self.gamma).logsumexp(1).double().exp()
 
 
 @register_detector
