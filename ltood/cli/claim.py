@@ -71,6 +71,7 @@ def _essential(config: dict[str, Any], is_finished: bool) -> dict[str, Any]:
     if "model" in config:
         trainer = config["trainer"]
         essential |= training_settings(config, _device_count(trainer), trainer["precision"])
+        essential.pop("model.cuda_graph", None)  # the weights are the same either way
         essential["trainer.num_nodes"] = trainer["num_nodes"]
         if is_finished:  # with another limit, it could have gone on
             essential["trainer.max_time"] = trainer["max_time"]

@@ -48,6 +48,7 @@ class EvaluateCLI(RunCLI):
         add("--stem", type=str | None, help="A ResNet's stem: default, unpooled, cifar or cifar_pooled.")
         add("--preprocessing", type=dict[str, Any] | str | None, help="auto, or such as {mean: [...], std: [...]}.")
         add("--classes", type=list[str | int] | None, help="The names of the checkpoint's outputs, in order.")
+        add("--mirror", type=bool | None, help="Predict the class from two views; by default as the checkpoint says.")
         add("--sha256", type=str | None, help="The checkpoint's checksum.")
         add("--features", type=str | None, help="A bank.npz, in place of a checkpoint and images.")
         add("--method", type=str | None, help="What tables call the model. Checkpoints of one name count as seeds.")
@@ -77,6 +78,16 @@ def _annotated(provenance: Provenance, config: dict[str, Any]) -> Provenance:
     return provenance
 
 
+def _set_mirror(model: Classifier, mirror: bool) -> None:
+    """With other views it is another model, and no seed of the one that it was."""
+    origin = model.provenance
+    require(origin.probe is None, "--mirror does not apply to a frozen backbone, whose head is cross-validated")
+    assert model.architecture is not None
+    model.architecture = replace(model.architecture, mirror=mirror)
+    settings = origin.settings and origin.settings | {"model.mirror": mirror}
+    model.provenance = replace(origin, settings=settings, recipe=origin.recipe and f"{origin.recipe}, mirror {mirror}")
+
+
 def _sampler(data: LongTailData) -> Callable[[Preprocessing], Tensor]:
     def sample(preprocessing: Preprocessing) -> Tensor:
         images = replace(data.training_source().spread(sample_size(preprocessing.size)), bits=preprocessing.bits)
@@ -92,6 +103,8 @@ def _load(config: dict[str, Any], source: str, data: LongTailData) -> Classifier
         require(len(names) == model.num_classes, f"--classes has {len(names)} names, for {model.num_classes} outputs")
         provenance = replace(provenance, classes=[str(name) for name in names])
     model.provenance = provenance
+    if config["mirror"] not in (None, model.mirrors):
+        _set_mirror(model, config["mirror"])
     note(f"Loaded {provenance.method}: {model.summary()}")
     if provenance.evidence:
         note(provenance.evidence["summary"])
@@ -103,6 +116,9 @@ def main(args: list[str]) -> None:
     config, folder, options, data = cli.resolved(), cli.folder, cli.options, cli.datamodule
     source = config["checkpoint"]
     require(bool(source) != bool(config["features"]), "Give either --checkpoint or --features")
+    require(source or config["mirror"] is None, "--mirror needs --checkpoint: a bank has no images to mirror")
+    for option in ("--model.mirror", "--model.init_args.mirror"):
+        require(option not in (arg.partition("=")[0] for arg in args), f"{option} is for training; use --mirror")
     del config["model"]  # a training recipe is accepted for its data; the model is the checkpoint's
     if source and source.startswith(("http://", "https://")):
         config["checkpoint"] = public_url(source)

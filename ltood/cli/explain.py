@@ -12,6 +12,7 @@ from ltood.methods import Method
 
 _CLASS = r"""(?:dot import path string:|Problem with given class_path|Import path) '?([\w.]+)"""
 _KEY = r"""(?:arguments: --|[Oo]ption '|[Kk]ey '|accept option ')([\w.+]+)"""
+_INSIDE_CLASS = r"""(?s)given class_path '[\w.]+':\s+Parser key "([\w.]+)":(.*?)(?:\n {,4}\S|$)"""
 
 
 def one_line(message: str) -> str:
@@ -41,6 +42,8 @@ def explained(message: str, keys: Iterable[str]) -> InputError:
         sections = [option.split(".")[0] for option in known]
         if "arguments: --" not in message:  # a nested parser reports only the last parts of the key
             known = [".".join(option.split(".")[-1 - name.count(".") :]) for option in known]
+        if name in known and (chosen := re.search(_CLASS, message)):  # the default class has it
+            return InputError(f"{where}{chosen[1].rpartition('.')[2]} has no option '{name}'.")
         return InputError(f"{where}{unknown('key', name, known + sections, show_all=False)}")
     if (name := re.search(_CLASS, message)) and re.search(
         "dot import path|No module|no attribute|not correspond", message
@@ -49,6 +52,8 @@ def explained(message: str, keys: Iterable[str]) -> InputError:
         known = [known for known in _subclass_names(kind) if not known.startswith("_")]
         hint = unknown("class", name[1].rpartition(".")[2], known, show_all=False)
         return InputError(f"{where}{hint} For a class in a file of your own, pass --plugin FILE.")
+    if option and (inner := re.search(_INSIDE_CLASS, message)):
+        return explained(f'Parser key "{option[1]}.{inner[1]}":{inner[2]}', keys)
     if "Union" in message:
         causes = re.findall(r"^\s*- (.+)$", message, re.MULTILINE)
         causes = [cause.split(". Got value")[0] for cause in causes if "NoneType" not in cause and "Union" not in cause]

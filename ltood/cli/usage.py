@@ -57,6 +57,7 @@ HELP = {
                            openood, oe, timm, torchvision
   --backbone NAME          The model that a plain state dict belongs to
   --sha256 HASH            The checkpoint's checksum
+  --mirror true|false      Predict the class from each image and its mirror; by default as the checkpoint says
   --method NAME            What tables call the model; checkpoints of one name count as seeds
   --features FILE          A bank.npz, in place of a checkpoint and images
   --train_seconds S        The training's cost, for LES; with --train_devices and --train_device_name

@@ -197,6 +197,10 @@ def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
             sets[key] = replace(embedded, outputs={"logits": logits} | embedded.outputs)
     for output in Output._fields:
         require(len({output in s.outputs for s in sets.values()}) <= 1, f"only some of its sets have {output}")
+    for key, embedded in sets.items():
+        if (mirrored := embedded.outputs.get("mirrored")) is not None:
+            require("logits" in embedded.outputs, f"{key}_mirrored needs the logits of one view too, or `weight`")
+            require(mirrored.shape == embedded.outputs["logits"].shape, f"{key}_mirrored must have a column a class")
     widths = {s.outputs["logits"].shape[-1] for s in sets.values() if "logits" in s.outputs}
     require(len(widths) <= 1, "its sets' logits differ in width")
     largest = max(int(embedded.labels.max()) for embedded in (train, *sets.values()))

@@ -136,7 +136,7 @@ class Results(TypedDict):
     method: str
     source: str | None
     seed: int | None
-    model_id: str  # equal for the same weights and preprocessing
+    model_id: str  # equal for the same weights, preprocessing and views
     recipe: str  # equal for trainings that differ only in their seed; evaluation options do not move it
     settings: dict[str, Any] | None  # as in Provenance
     progress: Progress | None  # None for a model that was trained elsewhere, and for format 1

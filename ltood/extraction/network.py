@@ -29,10 +29,11 @@ def weights_id(module: nn.Module, description: str) -> str:
 
 
 def model_id(model: Classifier) -> str:
-    """Equal for the same weights and preprocessing. Fields that format 1 lacked count only where they are unusual."""
+    """Equal for the same weights, preprocessing and views. Fields that format 1 lacked count only where unusual."""
     usual = {"bits": (None, 16), "round_down": (False,)}
     fields = {key: value for key, value in asdict(model.preprocessing).items() if value not in usual.get(key, ())}
-    return weights_id(model, f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in fields.items())})")
+    description = f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
+    return weights_id(model, f"{description} and its mirror" if model.mirrors else description)
 
 
 @dataclass

@@ -118,6 +118,11 @@ class Classifier(nn.Module):
     def num_classes(self) -> int:
         return self.head.classes
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether it predicts the class from an image and its mirror."""
+        return self.architecture is not None and self.architecture.mirror
+
     def embed(self, images: Tensor) -> Tensor:
         """The features (N, d) alone, of images of any size that the backbone takes."""
         x = images if images.is_floating_point() else images / 255
@@ -147,7 +152,7 @@ class Classifier(nn.Module):
     def look(self, images: Tensor) -> Output:
         """As a call, plus `mirrored` if the model predicts from two views. All other outputs are of the image alone."""
         output = self(images)
-        if not (self.architecture and self.architecture.mirror):
+        if not self.mirrors:
             return output
         return output._replace(mirrored=(output.logits + self.head.logits(self.embed(images.flip(3)))) / 2)
 

@@ -71,7 +71,7 @@ def cautions(results: Results) -> list[str]:
     if alone := results.get("accuracy_without_mirror"):
         found.append(
             f"The class is predicted from each image and its mirror. From the image alone, as the detectors see it, "
-            f"the accuracy is {alone['all']:.2f}."
+            f"the run's accuracy is {alone['all']:.2f}."
         )
     if total := copies_left_out(data):
         parts = [

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from PIL import Image
 
+import ltood
 from ltood.cli import usage
 from ltood.cli.configs import shipped
 from ltood.cli.evaluate import EvaluateCLI
@@ -132,3 +133,16 @@ def test_help_needs_no_torch_and_names_only_real_options():
     for command, kind in (("train", RunCLI), ("evaluate", EvaluateCLI)):
         known = set(kind(command, []).parser._option_string_actions) | {"--help_all"}
         assert {flag for flag in re.findall(r"--[\w.]+\w", usage.HELP[command]) if "--model." not in flag} <= known
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["demo", "--model.optimizer.lr", "abc"], r"model.optimizer.lr.*float.*abc$"),
+        (["demo", "--model.image_size", "abc"], r"model.image_size: abc is not valid.*int$"),
+        (["frozen", "--model.mirror", "true"], r"Frozen has no option 'mirror'"),
+    ],
+)
+def test_a_methods_bad_option_is_named_with_its_cause(args, message):
+    with pytest.raises(ltood.InputError, match=message):
+        RunCLI("train", ["--config", *args])

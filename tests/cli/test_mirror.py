@@ -50,5 +50,31 @@ def test_a_bank_and_an_export_keep_it_and_the_report_says_so(runs, tmp_path, cap
     args = ["--features", runs[0] / "bank.npz", "--detectors", "hpm", "--wandb.mode", "disabled"]
     assert ltood_in_process("evaluate", *args, "--output", tmp_path / "again") == 0
     assert results(tmp_path / "again")["accuracy"] == results(runs[0])["accuracy"]
-    assert f"the accuracy is {results(runs[1])['accuracy']['all']:.2f}" in " ".join(capsys.readouterr().out.split())
+    assert f"the run's accuracy is {results(runs[1])['accuracy']['all']:.2f}" in " ".join(
+        capsys.readouterr().out.split()
+    )
     assert ltood_in_process("export", runs[0], "--detector", "hpm", "--output", tmp_path / "model.pt2") == 0
+
+
+def test_evaluate_changes_it_only_with_its_own_option_and_reports_keep_the_two_apart(runs, tmp_path, capsys, no_report):
+    args = ["--checkpoint", runs[1], "--detectors", "[hpm]", "--wandb.mode", "disabled", "--output", tmp_path / "two"]
+    assert ltood_in_process("evaluate", *args, "--model.mirror", "true") == 2
+    assert ltood_in_process("evaluate", *args, "--mirror", "true") == 0
+    assert results(tmp_path / "two")["accuracy"] == results(runs[0])["accuracy"]
+    assert ltood.load_classifier(tmp_path / "two").mirrors
+    capsys.readouterr()
+    assert ltood_in_process("report", runs[1], tmp_path / "two", "--output", tmp_path / "report.html") == 0
+    printed = capsys.readouterr().out
+    assert "mirror true" in printed and all(f"{results(run)['accuracy']['all']:.2f}" in printed for run in runs)
+
+
+@pytest.mark.parametrize(("change", "cause"), [("no head", "needs the logits"), ("wide", "a column a class")])
+def test_a_bank_whose_mirrored_logits_do_not_fit_is_refused(change, cause, runs, tmp_path, capsys):
+    arrays = {key: values for key, values in np.load(runs[0] / "bank.npz").items() if key != "ltood"}
+    if change == "no head":
+        del arrays["weight"], arrays["bias"]
+    else:
+        arrays["test_mirrored"] = np.tile(arrays["test_mirrored"], 2)
+    np.savez(bank := tmp_path / "bank.npz", **arrays)
+    assert ltood_in_process("evaluate", "--features", bank, "--wandb.mode", "disabled", "--output", tmp_path / "a") == 2
+    assert cause in capsys.readouterr().err
