@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -171,7 +171,7 @@ def test_code_that_ltood_does_not_know_is_replayed_only_on_request():
 
 def test_a_graph_that_is_asked_for_and_impossible_is_refused_before_the_run_begins(tmp_path, capsys):
     args = [*SMALL, "--model.cuda_graph", "true", "--trainer.accumulate_grad_batches", 2, "--output", tmp_path]
-    with nullcontext() if HAS_GPU else stand_in_gpu():
+    with either_device():
         assert ltood_in_process("train", *args) == 2
     assert "accumulate_grad_batches" in capsys.readouterr().err and not (tmp_path / "config.yaml").exists()
 

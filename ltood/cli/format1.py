@@ -19,7 +19,8 @@ def is_format1(stored: dict[str, Any]) -> bool:
 
 def with_old_recipes(args: list[str]) -> list[str]:
     """The arguments, with each shipped recipe that has changed since replaced by the one that it was."""
-    old = {shipped()[name].resolve(): str(shipped()[then]) for name, then in _RECIPES.items()}
+    files = shipped()
+    old = {files[name].resolve(): str(files[then]) for name, then in _RECIPES.items()}
     return [
         old.get(Path(arg).resolve(), arg) if flag in ("--config", "-c") else arg
         for flag, arg in zip(["", *args], args, strict=False)

@@ -140,8 +140,7 @@ class Method(LightningModule):
 
     def phase(self) -> Hashable:
         """All that the Python of `loss` reads and that changes from step to step. Each phase has its own CUDA graph."""
-        is_late = self.timetable is not None and self.global_step >= self.last_stage_start(self.timetable)
-        return self.stage_index, is_late, self._shrunk_size()
+        return self.stage_index, self.is_in_last_stage, self._shrunk_size()
 
     def head_args(self, num_classes: int) -> dict[str, Any]:
         return {}
@@ -181,6 +180,10 @@ class Method(LightningModule):
     @property
     def stage_index(self) -> int:
         return self.timetable.index_at(self.global_step) if self.timetable else 0
+
+    @property
+    def is_in_last_stage(self) -> bool:
+        return self.timetable is not None and self.global_step >= self.last_stage_start(self.timetable)
 
     def forward(self, images: Tensor) -> Output:
         """The classifier's outputs for uint8 images (N, 3, S, S)."""

@@ -101,13 +101,12 @@ class PATT(ExposedMethod):
 
     @torch.no_grad()
     def _gather(self, groups: list[tuple[Tensor, Tensor]]) -> None:
-        is_late = self.timetable is not None and self.global_step >= self.last_stage_start(self.timetable)
         new = torch.zeros_like(self.sums)
-        for total, (features, labels) in zip(new, groups if is_late else groups[:1], strict=False):
+        for total, (features, labels) in zip(new, groups if self.is_in_last_stage else groups[:1], strict=False):
             total.index_add_(0, labels, F.pad(features.float(), (0, 1), value=1))
         if processes.rank_and_size()[1] > 1:
             torch.distributed.all_reduce(new)  # Lightning's `reduce` has a barrier, which would stall the host
         self.sums += new
-        if is_late:
+        if self.is_in_last_stage:
             head: Any = self.classifier.head
             head.calibration.copy_(calibration(head.linear.weight, self.log_prior, self.sums[1], self.sums[2]))

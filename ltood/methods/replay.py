@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ltood.data.resident import MAX_SIDE
 from ltood.errors import require
+from ltood.methods.trainer_settings import class_path_of
 from ltood.models.networks import NETWORKS
 from ltood.settings import only_watches
 
@@ -58,9 +59,9 @@ def uses_graphs(method: Any, trainer: Any) -> bool:
     return (
         method.preprocessing.size <= MAX_SIDE  # larger images keep a GPU busy, and a graph would hold their memory
         and method.needs(0, 0).views > 0
-        and type(method).__module__.startswith("ltood.methods.")
+        and class_path_of(method).startswith("ltood.methods.")
         and (method.backbone in NETWORKS or type(method.classifier.backbone) is timm.models.ResNet)
-        and all(only_watches(f"{type(c).__module__}.{type(c).__name__}") for c in trainer.callbacks)
+        and all(only_watches(class_path_of(callback)) for callback in trainer.callbacks)
         and not _has_hooks(method)
     )
 

@@ -32,12 +32,12 @@ def settings_in_python(method: LightningModule) -> dict[str, Any]:
     options = {key: getattr(trainer, key, None) for key in TRAINER_OPTIONS}
     options["callbacks"] = [
         {
-            "class_path": _class_path(callback),
+            "class_path": class_path_of(callback),
             "init_args": {k: v for k, v in vars(callback).items() if isinstance(v, bool | int | float | str)},
         }
         for callback in trainer.callbacks
     ]
-    model = {"class_path": _class_path(method), "init_args": dict(method.hparams)}
+    model = {"class_path": class_path_of(method), "init_args": dict(method.hparams)}
     config = {"model": model, "trainer": options, "data": {"batch_size": trainer.datamodule.batch_size}}
     settings = training_settings(config, trainer.world_size, trainer.precision)
     if any(type(module).__name__.startswith("SyncBatchNorm") for module in method.modules()):
@@ -45,7 +45,7 @@ def settings_in_python(method: LightningModule) -> dict[str, Any]:
     return settings
 
 
-def _class_path(instance: object) -> str:
+def class_path_of(instance: object) -> str:
     kind = type(instance)
     module = "ltood.methods" if kind.__module__.startswith("ltood.methods.") else kind.__module__
     return f"{module}.{kind.__qualname__}"
