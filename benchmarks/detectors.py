@@ -21,7 +21,7 @@ import torch
 from tabulate import tabulate
 
 import ltood
-from ltood.data.longtail import long_tail_counts
+from ltood.data.splitting.longtail import long_tail_counts
 from ltood.detectors import DEFAULT, Training
 
 SIZES = {"1x": (10847, 512, 100, 20000), "10x": (108470, 512, 100, 200000), "imagenet": (115846, 2048, 1000, 100000)}

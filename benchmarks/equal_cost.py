@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from ltood.api.config.files import resolve_configs
+from ltood.api.studies.grid import Job
+from ltood.api.studies.runner import run_jobs
+from ltood.api.studies.slots import share_machine
 from ltood.cli import report
-from ltood.cli.configs import resolve_configs
-from ltood.cli.study_grid import Job
-from ltood.cli.study_runner import run_jobs
-from ltood.cli.study_slots import share_machine
 from ltood.detectors import PAPER_SIX
 from ltood.errors import InputError, require
-from ltood.evaluation.folder import RunFolder
-from ltood.methods.optimizers import OptimizerConfig
+from ltood.methods.engine.optimizers import OptimizerConfig
+from ltood.run.folder import RunFolder
 
 # How many images go through the network for each labelled one: its views, outliers and pasted images.
 PASSES = {"pc_erm": 1, "erm": 1, "oe": 3, "pascl": 3, "eat": 5.7, "cocl": 3, "adaptod": 1, "patt": 5}

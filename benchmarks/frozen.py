@@ -17,7 +17,7 @@ from pathlib import Path
 import timm
 import torch
 
-from ltood.cli.cluster import keep_freed_memory
+from ltood.api.job.cluster import keep_freed_memory
 
 BARE_IMAGES = 128
 

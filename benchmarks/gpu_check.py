@@ -23,8 +23,8 @@ ROOT = Path(__file__).resolve().parents[1]
 GPU_TESTS = [ROOT / "tests/test_gpu.py", f"{ROOT}/tests/detectors/test_registry.py::test_gpu_agrees_with_cpu"]
 # `ltood train` refuses a GPU that it cannot use. The tests and the benchmark would go on without it.
 REQUIRE_GPU = """
-import sys, torch, ltood.devices
-problem = ltood.devices.gpu_problem()
+import sys, torch, ltood.runtime.devices
+problem = ltood.runtime.devices.gpu_problem()
 if problem or not torch.cuda.is_available():
     sys.exit(f"error: {problem or 'no GPU is visible'}. --rehearse tries these steps on the CPU.")
 """

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import ltood
-from ltood.data.loaders import EvalLoader
+from ltood.data.loading.loaders import EvalLoader
 from ltood.methods import Frozen
 from ltood.models.probe import fit_probe, log_prior_of, probe_loss
 

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import ltood
-from ltood.data.augment import Augment
-from ltood.data.folders import read_folder, walk
-from ltood.data.loaders import TrainLoader
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import TrainLoader
+from ltood.data.sources.folders import read_folder, walk
 
 
 def rate(batches: Iterable[Any], count: int) -> float:

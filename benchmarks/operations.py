@@ -15,8 +15,8 @@ from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ltood
-from ltood.cli.parser import RunCLI
-from ltood.data.loaders import Batch
+from ltood.api.config.parser import RunCLI
+from ltood.data.loading.loaders import Batch
 from ltood.methods import Method
 
 PARTS = ("Augmentation", "Forward", "Backward", "Optimiser")

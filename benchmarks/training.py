@@ -23,13 +23,13 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import ltood
-from ltood.cli.cluster import keep_freed_memory
-from ltood.data.augment import Augment
+from ltood.api.job.cluster import keep_freed_memory
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.loaders import TrainLoader
-from ltood.devices import default_precision, device_name
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import TrainLoader
 from ltood.methods import PCERM
-from ltood.methods.optimizers import OptimizerConfig
+from ltood.methods.engine.optimizers import OptimizerConfig
+from ltood.runtime.devices import default_precision, device_name
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

@@ -20,7 +20,7 @@ COPY docker/constraints.txt requirements.txt ./
 RUN pip install --no-deps --index-url "$TORCH_INDEX" -c constraints.txt torch torchvision \
     && pip install -c constraints.txt -r requirements.txt
 
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY ltood ltood
 COPY configs configs
 RUN pip install --no-deps . \

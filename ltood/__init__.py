@@ -7,9 +7,9 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "load_classifier": "models.checkpoints",
+    "load_classifier": "checkpoints.load",
     "Classifier": "models.classifier",
-    "Preprocessing": "preprocessing",
+    "Preprocessing": "data.preprocessing",
     "create_detector": "detectors",
     "list_detectors": "detectors",
     "NotApplicable": "detectors",
@@ -23,7 +23,7 @@ _HOMES = {
     "register_backbone": "models.backbones",
     "Method": "methods",
     "SyncBatchNorm": "callbacks",
-    "ood_metrics": "evaluation.metrics",
+    "ood_metrics": "metrics.metrics",
     "Predictor": "serving.predictor",
     "LongTailData": "data.module",
     "OODEvaluation": "callbacks",

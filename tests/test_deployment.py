@@ -15,8 +15,8 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from ltood.cli.configs import shipped
-from ltood.cli.parser import RunCLI
+from ltood.api.config.files import shipped
+from ltood.api.config.parser import RunCLI
 from tests.support import QUICK, ROOT, python
 
 DOCKERFILE = ROOT / "docker/Dockerfile"

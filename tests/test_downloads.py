@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ltood import InputError, downloads
-from ltood.downloads import download
+from ltood import InputError
+from ltood.runtime import downloads
+from ltood.runtime.downloads import download
 
 CHUNK = 1 << 16
 CONTENT = b"".join(hashlib.sha256(bytes([byte])).digest() * 64 for byte in range(128))  # four chunks

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import equal_cost
 from benchmarks.equal_cost import PASSES, Plan
-from ltood.cli.parser import RunCLI
+from ltood.api.config.parser import RunCLI
 from ltood.errors import InputError
 
 

@@ -12,10 +12,10 @@ from lightning.pytorch import Callback, Trainer
 
 import ltood
 from ltood import methods
-from ltood.cli.configs import shipped
-from ltood.data.streaming import in_workers
-from ltood.devices import default_precision
-from ltood.methods.optimizers import OptimizerConfig
+from ltood.api.config.files import shipped
+from ltood.data.loading.streaming import in_workers
+from ltood.methods.engine.optimizers import OptimizerConfig
+from ltood.runtime.devices import default_precision
 from tests.stand_in_gpu import stand_in_gpu
 from tests.support import class_folders, ltood_in_process, results
 
@@ -145,7 +145,7 @@ REPLAYED = {
 
 @pytest.mark.parametrize("name", REPLAYED)
 def test_replayed_steps_give_the_weights_of_ordinary_ones(name, monkeypatch):
-    monkeypatch.setattr("ltood.methods.patt.CALIBRATION_SHARE", 0.3)
+    monkeypatch.setattr("ltood.methods.baselines.patt.CALIBRATION_SHARE", 0.3)
     kind, options = REPLAYED[name]
     expected, none = fitted(kind, 10, cuda_graph=False, **options)
     found, replays = fitted(kind, 10, **options)

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Step
-from ltood.cli.parser import RunCLI
+from ltood.api.config.parser import RunCLI
 from tests.support import results
 
 LAST_LINE = partial(gpu_check.last_lines, 1)

@@ -8,8 +8,8 @@ import torch
 import yaml
 
 import ltood
-from ltood.cli.parser import RunCLI
-from ltood.data.standard import read_standard
+from ltood.api.config.parser import RunCLI
+from ltood.data.sources.standard import read_standard
 from tests.support import REFERENCE, ROOT, ltood_in_process, results
 
 RUN = REFERENCE / "format1"

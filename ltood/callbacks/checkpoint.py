@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from ltood import processes
 from ltood.callbacks.cost import off_the_clock
-from ltood.models.checkpoints import write_torch
-from ltood.models.weightfiles import read_weights
+from ltood.checkpoints.load import write_torch
+from ltood.checkpoints.weightfiles import read_weights
+from ltood.runtime import processes
 
 ASK_EVERY = 10  # steps between the processes' agreeing on the time
 

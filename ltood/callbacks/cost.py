@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ltood.devices import device_name
-from ltood.models.provenance import Cost
+from ltood.provenance import Cost
+from ltood.runtime.devices import device_name
 
 
 class TrainingCost(Callback):

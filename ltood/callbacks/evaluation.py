@@ -7,23 +7,23 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ltood import processes
 from ltood.callbacks.cost import find_clock, off_the_clock
+from ltood.checkpoints.load import save_classifier, write_torch
 from ltood.data.module import LongTailData
-from ltood.data.splits import Splits
+from ltood.data.splitting.splits import Splits
 from ltood.detectors import DEFAULT, DetectorsConfig, parse_detectors
 from ltood.errors import require
+from ltood.evaluation.class_order import require_class_orders
 from ltood.evaluation.curves import validation_aurocs
-from ltood.evaluation.folder import RunFolder
-from ltood.evaluation.order import require_class_orders
-from ltood.evaluation.pipeline import evaluate_model, network_of, request_of, require_evaluable
-from ltood.evaluation.results import Results
 from ltood.evaluation.score import Options
-from ltood.extraction.network import Network
+from ltood.features.network import Network
 from ltood.methods import Method
-from ltood.models.checkpoints import save_classifier, write_torch
 from ltood.models.classifier import Classifier
+from ltood.pipeline.finish import evaluate_model, network_of, request_of, require_evaluable
 from ltood.reporting.publish import publish
+from ltood.results import Results
+from ltood.run.folder import RunFolder
+from ltood.runtime import processes
 
 
 class OODEvaluation(Callback):

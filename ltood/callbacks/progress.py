@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from ltood.progress import progress
+from ltood.runtime.progress import progress
 
 
 class TrainingProgress(ProgressBar):

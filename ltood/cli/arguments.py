@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ltood.cli.usage import COMMANDS
 from ltood.errors import require
-from ltood.models.provenance import Cost
+from ltood.provenance import Cost
 
 
 def command_parser(command: str, epilog: str | None = None) -> argparse.ArgumentParser:

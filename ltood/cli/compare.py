@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from ltood.api.studies.grid import Job, Study, shipped_methods
+from ltood.api.studies.runner import run_jobs
+from ltood.api.studies.slots import share_machine
 from ltood.cli import report
-from ltood.cli.study_grid import Job, Study, shipped_methods
-from ltood.cli.study_runner import run_jobs
-from ltood.cli.study_slots import share_machine
 from ltood.cli.usage import COMMANDS
 from ltood.errors import InputError, require
 

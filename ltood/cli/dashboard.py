@@ -14,14 +14,14 @@ def main(args: list[str]) -> None:
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="print the workspace and contact no server")
     options = parser.parse_args(args)
 
-    from ltood.reporting import dashboard
+    from ltood.reporting.outputs import dashboard
 
     workspace = dashboard.build_workspace(options.entity, options.project)
     if options.dry_run:
         print(json.dumps(dashboard.serialise(workspace), indent=1))
         return
 
-    from ltood.reporting.tracking import has_credentials, without_key
+    from ltood.reporting.outputs.tracking import has_credentials, without_key
 
     try:
         require(has_credentials(), "there are no credentials; run `wandb login`, or try --dry_run")

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ltood.api.config.parser import RunCLI
+from ltood.api.job.trainer import as_list, hardware, make_trainer, process_count
 from ltood.cli import train
-from ltood.cli.parser import RunCLI
-from ltood.cli.trainer import as_list, hardware, make_trainer, process_count
-from ltood.data.checks import identified
-from ltood.data.longtail import shot_groups
-from ltood.data.roles import example_of, find_copies, option_of
-from ltood.data.splits import Splits
+from ltood.data.duplicates.checks import identified
+from ltood.data.duplicates.roles import example_of, find_copies, option_of
+from ltood.data.splitting.longtail import shot_groups
+from ltood.data.splitting.splits import Splits
 from ltood.errors import InputError
-from ltood.evaluation.pipeline import require_evaluable
-from ltood.evaluation.record import versions
+from ltood.evaluation.summary import versions
 from ltood.methods import Frozen
-from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights
-from ltood.reporting.tracking import Tracking, has_credentials, without_key
+from ltood.methods.engine.trainer_settings import require_fixed_steps, require_float32_weights
+from ltood.pipeline.finish import require_evaluable
+from ltood.reporting.outputs.tracking import Tracking, has_credentials, without_key
 
 MOST_BARS = 20
 

@@ -9,27 +9,27 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import Tensor
 
-from ltood.cli import lifecycle
+from ltood.api.config.parser import RunCLI
+from ltood.api.job import lifecycle
+from ltood.api.job.trainer import hardware, make_fabric
+from ltood.checkpoints.load import load_classifier, save_classifier
 from ltood.cli.arguments import stated_cost
-from ltood.cli.parser import RunCLI
-from ltood.cli.trainer import hardware, make_fabric
-from ltood.data.loaders import EvalLoader
+from ltood.data.loading.loaders import EvalLoader
 from ltood.data.module import LongTailData
-from ltood.downloads import public_url
+from ltood.data.preprocessing import Preprocessing
 from ltood.errors import require
-from ltood.evaluation.bankfile import load_bank
-from ltood.evaluation.folder import RunFolder
-from ltood.evaluation.order import require_class_orders, sample_size
-from ltood.evaluation.pipeline import request_of, require_evaluable, score_and_write
+from ltood.evaluation.class_order import require_class_orders, sample_size
 from ltood.evaluation.protocol import NOTHING_HELD_OUT
-from ltood.evaluation.write import write_bank
-from ltood.extraction.network import Network
-from ltood.models.checkpoints import load_classifier, save_classifier
+from ltood.features.bankfile import load_bank
+from ltood.features.network import Network
 from ltood.models.classifier import Classifier
-from ltood.models.provenance import Provenance
-from ltood.preprocessing import Preprocessing
-from ltood.progress import is_first_process, note
+from ltood.pipeline.finish import request_of, require_evaluable, score_and_write
+from ltood.provenance import Provenance
 from ltood.reporting.publish import publish
+from ltood.run.folder import RunFolder
+from ltood.run.write import write_bank
+from ltood.runtime.downloads import public_url
+from ltood.runtime.progress import is_first_process, note
 
 _LOADING = ("format", "backbone", "preprocessing", "sha256", "weights", "network", "network_args", "head", "stem")
 

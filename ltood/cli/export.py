@@ -16,7 +16,7 @@ def main(args: list[str]) -> None:
     require(options.output.suffix.lower() in (".onnx", ".pt2"), "--output must end in .onnx or .pt2")
 
     from ltood import plugins
-    from ltood.reporting.terminal import print_threshold
+    from ltood.reporting.outputs.terminal import print_threshold
     from ltood.serving.export import export
     from ltood.serving.predictor import Predictor
 

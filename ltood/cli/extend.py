@@ -11,7 +11,7 @@ import yaml
 from ltood.cli import BAD_INPUT
 from ltood.cli.arguments import add_model_arguments, command_parser, stated_cost
 from ltood.errors import InputError, require
-from ltood.evaluation.folder import RunFolder
+from ltood.run.folder import RunFolder
 
 _OOD = "--data.ood"
 
@@ -81,12 +81,12 @@ def main(args: list[str]) -> int:
         sources |= named
 
     from ltood import plugins
-    from ltood.cli.claim import locked
     from ltood.data.images import CORES
     from ltood.detectors import parse_detectors
-    from ltood.devices import usable_device
-    from ltood.evaluation.extension import Additions, Extension
+    from ltood.pipeline.extension import Additions, Extension
     from ltood.reporting.publish import write_run_report
+    from ltood.run.lock import locked
+    from ltood.runtime.devices import usable_device
 
     plugins.load(options.plugin)
     seconds = options.train_seconds

@@ -8,7 +8,7 @@ from pathlib import Path
 from ltood import files
 from ltood.cli.arguments import add_model_arguments, add_threshold_arguments, command_parser
 from ltood.errors import require
-from ltood.progress import progress
+from ltood.runtime.progress import progress
 
 COLUMNS = ("file", "class", "score", "decision", "error", "confidence", "p_value")
 
@@ -27,8 +27,8 @@ def main(args: list[str]) -> int:
     require(not page or page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
 
     from ltood import plugins
-    from ltood.reporting.terminal import print_threshold
-    from ltood.reporting.text import for_csv
+    from ltood.reporting.outputs.terminal import print_threshold
+    from ltood.reporting.outputs.text import for_csv
     from ltood.serving.predictor import Predictor
 
     plugins.load(options.plugin)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ltood.cli.usage import COMMANDS
 from ltood.errors import require
-from ltood.reporting.paper import TABLES, paper_rows
+from ltood.reporting.grouping.paper import TABLES, paper_rows
 
 
 def main(args: list[str]) -> None:
@@ -25,13 +25,13 @@ def main(args: list[str]) -> None:
         output.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables"
     )
 
-    from ltood.reporting.comparison import compare
-    from ltood.reporting.curves import curve_tables
-    from ltood.reporting.export import export
-    from ltood.reporting.html import write_report
-    from ltood.reporting.runs import find_folders
-    from ltood.reporting.tables import main_table, study_table
-    from ltood.reporting.terminal import print_table
+    from ltood.reporting.grouping.comparison import compare
+    from ltood.reporting.grouping.runs import find_folders
+    from ltood.reporting.outputs.export import export
+    from ltood.reporting.outputs.html import write_report
+    from ltood.reporting.outputs.terminal import print_table
+    from ltood.reporting.tables.curves import curve_tables
+    from ltood.reporting.tables.ranking import main_table, study_table
 
     comparisons = compare(find_folders(options.runs))
     paper = paper_rows(options.paper) if options.paper else []

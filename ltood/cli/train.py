@@ -2,19 +2,20 @@
 
 from lightning.pytorch import Callback
 
+from ltood.api.config import format1
+from ltood.api.config.parser import RunCLI
+from ltood.api.job import cluster, lifecycle
+from ltood.api.job.trainer import as_list, hardware, make_fabric, make_trainer, process_count
 from ltood.callbacks import OODEvaluation, TrainingCost
 from ltood.callbacks.checkpoint import TimedCheckpoint
-from ltood.cli import cluster, format1, lifecycle
-from ltood.cli.parser import RunCLI
-from ltood.cli.trainer import as_list, hardware, make_fabric, make_trainer, process_count
+from ltood.checkpoints.load import load_classifier
 from ltood.errors import require
-from ltood.evaluation.order import require_class_orders
-from ltood.evaluation.pipeline import request_of
-from ltood.extraction.network import Network
-from ltood.methods.replay import require_possible_graphs
-from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights
-from ltood.models.checkpoints import load_classifier
-from ltood.progress import is_first_process, note
+from ltood.evaluation.class_order import require_class_orders
+from ltood.features.network import Network
+from ltood.methods.engine.cuda_graphs import require_possible_graphs
+from ltood.methods.engine.trainer_settings import require_fixed_steps, require_float32_weights
+from ltood.pipeline.finish import request_of
+from ltood.runtime.progress import is_first_process, note
 from ltood.settings import training_settings
 
 

@@ -1,1 +1,1 @@
-"""Image sources, long-tail splits, augmentation and the DataModule."""
+"""Images from their sources to batches: reading, classes, duplicates, splits and loaders."""

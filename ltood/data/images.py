@@ -13,9 +13,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from PIL import Image
 
-from ltood.data import decode
+from ltood.data.decoding import decode
 from ltood.errors import InputError
-from ltood.progress import progress
+from ltood.runtime.progress import progress
 
 T = TypeVar("T")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -9,17 +9,17 @@ from typing import Any, Protocol
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
-from ltood.data import folds
-from ltood.data.checks import identified
-from ltood.data.classes import Numbering, require_labels
+from ltood.data.classes.numbering import Numbering, require_labels
+from ltood.data.duplicates.checks import identified
+from ltood.data.duplicates.roles import spent_outliers, without_copies
 from ltood.data.images import CORES, ImageSet
-from ltood.data.loaders import EvalLoader, Needs, TrainLoader
-from ltood.data.longtail import leftover, long_tail
-from ltood.data.roles import spent_outliers, without_copies
-from ltood.data.sources import Source, inner_splits, open_source
-from ltood.data.splits import Splits
+from ltood.data.loading.loaders import EvalLoader, Needs, TrainLoader
+from ltood.data.preprocessing import Preprocessing
+from ltood.data.sources.source import Source, inner_splits, open_source
+from ltood.data.splitting import folds
+from ltood.data.splitting.longtail import leftover, long_tail
+from ltood.data.splitting.splits import Splits
 from ltood.errors import InputError, require
-from ltood.preprocessing import Preprocessing
 
 SourceConfig = str | dict[str, Any] | None
 LEFTOVER = "leftover"

@@ -1,8 +1,9 @@
-"""Post-hoc OOD scores. To add one, write a file here with a subclass of `Detector` under `@register_detector`."""
+"""Post-hoc OOD scores. A new one is a `Detector` under `@register_detector`, in a file in `scores/`."""
 
 import importlib
 import pkgutil
 
+from ltood.detectors import scores
 from ltood.detectors.base import Detector, ImageDetector
 from ltood.detectors.checks import check_detector
 from ltood.detectors.errors import NotApplicable, need
@@ -40,5 +41,5 @@ __all__ = [
     "save_detector",
 ]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.iter_modules(scores.__path__):
+    importlib.import_module(f"{scores.__name__}.{_module.name}")

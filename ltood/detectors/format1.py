@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ltood.detectors import mahalanobis
+from ltood.detectors.scores import mahalanobis
 
 _RENAMED = {"weight": "head_weight", "bias": "head_bias"}
 

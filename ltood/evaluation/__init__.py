@@ -1,1 +1,1 @@
-"""Feature extraction, metrics, geometry diagnostics and the results record."""
+"""From a bank to results: calibrating, scoring, and choosing the default detector."""

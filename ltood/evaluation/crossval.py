@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ltood.data.folds import ALWAYS_TRAINED, FOLDS, assign_folds
-from ltood.data.longtail import frequency_rank
+from ltood.data.splitting.folds import ALWAYS_TRAINED, FOLDS, assign_folds
+from ltood.data.splitting.longtail import frequency_rank
 from ltood.errors import require
-from ltood.evaluation.bank import Bank
-from ltood.evaluation.metrics import shares_below
 from ltood.evaluation.scorer import Config, Scorer, skipping
-from ltood.extraction.embedded import Embedded
+from ltood.features.bank import Bank
+from ltood.features.embedded import Embedded
+from ltood.metrics.metrics import shares_below
 from ltood.models.probe import fit_probe
-from ltood.progress import progress
+from ltood.runtime.progress import progress
 
 FEWEST_CLASSES = 3  # with one left out, two must remain
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ltood.data.splits import Splits
-from ltood.evaluation.choice import preferred
-from ltood.evaluation.extract import head_of
+from ltood.data.splitting.splits import Splits
+from ltood.evaluation.default_detector import preferred
 from ltood.evaluation.protocol import predictions
 from ltood.evaluation.scorer import Config, Scorer, skipping
-from ltood.extraction.inference import evaluating, first_ranks_buffers
-from ltood.extraction.network import Network
+from ltood.features.extract import head_of
+from ltood.features.network import Network
+from ltood.runtime.inference import evaluating, first_ranks_buffers
 
 
 def validation_aurocs(network: Network, splits: Splits, detectors: dict[str, Config]) -> dict[str, float]:

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ltood.data.images import ImageSet
-from ltood.evaluation.bank import Bank
-from ltood.evaluation.thresholds import Scores
-from ltood.extraction.embedded import Embedded
+from ltood.features.bank import Bank
+from ltood.features.embedded import Embedded
+from ltood.metrics.thresholds import Scores
 
 COUNT, SIDE = 16, 96
 

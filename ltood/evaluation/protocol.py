@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ltood.errors import require
-from ltood.evaluation.bank import Bank
 from ltood.evaluation.crossval import OutOfFold
-from ltood.evaluation.results import HeldOut, TestedOn
-from ltood.evaluation.thresholds import calibration_half
-from ltood.extraction.embedded import Embedded
+from ltood.features.bank import Bank
+from ltood.features.embedded import Embedded
+from ltood.metrics.thresholds import calibration_half
 from ltood.models.classifier import Output
+from ltood.results import HeldOut, TestedOn
 
 NOTHING_HELD_OUT = "The model has seen the training images, so it needs data.val or data.test to be measured on"
 

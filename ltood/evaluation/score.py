@@ -9,17 +9,17 @@ import numpy as np
 
 from ltood.detectors import DEFAULT, Detector, ImageDetector, NotApplicable, parse_detectors
 from ltood.errors import InputError, require
-from ltood.evaluation.bank import MADE_UP, Bank
-from ltood.evaluation.choice import Evidence, evidence_on_folds, evidence_on_ood_val
 from ltood.evaluation.crossval import CrossValidation, OutOfFold
-from ltood.evaluation.detector_metrics import detector_metrics
-from ltood.evaluation.metrics import auroc
+from ltood.evaluation.default_detector import Evidence, evidence_on_folds, evidence_on_ood_val
 from ltood.evaluation.protocol import Protocol, predictions, protocol_of
-from ltood.evaluation.results import DetectorResults, Tuning
 from ltood.evaluation.scorer import Config, Scorer, skipping
-from ltood.evaluation.thresholds import Scores, require_keep
-from ltood.extraction.embedded import Embedded
-from ltood.progress import progress
+from ltood.features.bank import MADE_UP, Bank
+from ltood.features.embedded import Embedded
+from ltood.metrics.by_detector import detector_metrics
+from ltood.metrics.metrics import auroc
+from ltood.metrics.thresholds import Scores, require_keep
+from ltood.results import DetectorResults, Tuning
+from ltood.runtime.progress import progress
 
 MAX_SAVED_BYTES = 512 << 20
 NO_TUNING_DATA = "Tuning needs data.val and data.ood_val; it never uses the test sets"

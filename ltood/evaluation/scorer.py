@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ltood.detectors import Detector, ImageDetector, NotApplicable, Training, create_detector, open_sweep
-from ltood.evaluation.metrics import auroc
-from ltood.evaluation.results import Trial, Tuning
-from ltood.extraction.embedded import Embedded
-from ltood.extraction.network import Network
+from ltood.features.embedded import Embedded
+from ltood.features.network import Network
+from ltood.metrics.metrics import auroc
+from ltood.results import Trial, Tuning
 
 Config = dict[str, Any]  # a detector's `name`, and the parameters that are given
 

@@ -14,26 +14,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 
-from ltood.data import identity
-from ltood.data.augment import Augment
-from ltood.data.loaders import Batch, EvalBatch, Needs
-from ltood.data.longtail import frequency_rank
+from ltood.checkpoints import load
+from ltood.data.duplicates import identity
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import Batch, EvalBatch, Needs
 from ltood.data.module import LongTailData, Request
-from ltood.data.splits import Splits
+from ltood.data.preprocessing import Preprocessing
+from ltood.data.splitting.longtail import frequency_rank
+from ltood.data.splitting.splits import Splits
 from ltood.errors import InputError, require
-from ltood.extraction.inference import true_float32
-from ltood.methods import format1
-from ltood.methods.muon import Muon
-from ltood.methods.optimizers import OptimizerConfig
-from ltood.methods.replay import Replay, uses_graphs
+from ltood.methods.engine import format1
+from ltood.methods.engine.cuda_graphs import Replay, uses_graphs
+from ltood.methods.engine.muon import Muon
+from ltood.methods.engine.optimizers import OptimizerConfig
+from ltood.methods.engine.trainer_settings import require_fixed_steps, require_float32_weights, settings_in_python
 from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
-from ltood.methods.trainer_settings import require_fixed_steps, require_float32_weights, settings_in_python
-from ltood.models import checkpoints
 from ltood.models.backbones import canonical_name, stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier, Output
 from ltood.models.probe import log_prior_of
-from ltood.models.provenance import Clock, Provenance, exposure_of
-from ltood.preprocessing import Preprocessing
+from ltood.provenance import Clock, Provenance, exposure_of
+from ltood.runtime.inference import true_float32
 from ltood.settings import recipe_of
 
 
@@ -461,7 +461,7 @@ class Method(LightningModule):
     def rebuilding_entries(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights, for `load_classifier` and `load_from_checkpoint`."""
         return {
-            "ltood": checkpoints.entry(self.classifier),
+            "ltood": load.entry(self.classifier),
             "class_counts": self.counts.tolist(),
             "hyper_parameters": dict(self.hparams),
             "pytorch-lightning_version": lightning.__version__,
@@ -486,7 +486,7 @@ class Method(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require("ltood" in checkpoint, "This is no checkpoint of an ltood method; try `ltood.load_classifier`")
         if not hasattr(self, "classifier"):  # as in load_from_checkpoint
-            saved = checkpoints.classifier_from_entry(checkpoint["ltood"])
+            saved = load.classifier_from_entry(checkpoint["ltood"])
             self._adopt(saved, np.array(checkpoint.get("class_counts", [1] * saved.num_classes)))
             return
         provenance = Provenance(**checkpoint["ltood"]["provenance"])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ltood.data.loaders import Needs
+from ltood.data.loading.loaders import Needs
 from ltood.methods.base import Method
 
 

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ltood.data.loaders import Needs
-from ltood.data.splits import Splits
+from ltood.data.loading.loaders import Needs
+from ltood.data.preprocessing import Preprocessing
+from ltood.data.splitting.splits import Splits
 from ltood.errors import require
-from ltood.extraction.inference import evaluating
-from ltood.extraction.network import Network
+from ltood.features.network import Network
 from ltood.methods.base import Method
 from ltood.methods.stages import Stage
 from ltood.models.backbones import stock_preprocessing
 from ltood.models.classifier import Architecture
 from ltood.models.probe import probe_loss, probe_optimizer
-from ltood.models.provenance import Provenance
-from ltood.preprocessing import Preprocessing
+from ltood.provenance import Provenance
+from ltood.runtime.inference import evaluating
 
 LARGEST_USUAL_SIZE = 384
 SIZE_OF_LARGER_MODELS = 224  # DINOv2 names 518 pixels, which takes seven times as long

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ltood.data.loaders import Batch
+from ltood.data.loading.loaders import Batch
 from ltood.errors import require
 from ltood.methods.base import Method
 from ltood.methods.losses import adjusted_cross_entropy

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ltood.data.augment import random_boxes
-from ltood.data.loaders import Batch
+from ltood.data.loading.augment import random_boxes
+from ltood.data.loading.loaders import Batch
 from ltood.errors import require
 from ltood.methods.losses import adjusted_cross_entropy
 from ltood.methods.pc_erm import PCERM

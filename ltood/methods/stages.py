@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
-from ltood.data.loaders import Needs
+from ltood.data.loading.loaders import Needs
 from ltood.errors import require
 
 

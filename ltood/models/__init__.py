@@ -1,1 +1,1 @@
-"""The Classifier, and readers for other projects' checkpoints."""
+"""The Classifier, its backbones and its heads."""

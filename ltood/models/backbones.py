@@ -12,12 +12,12 @@ import torchvision
 from torch import nn
 
 from ltood import plugins
+from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require, unknown
 from ltood.models import hub
+from ltood.models.headless import UpToLastLayer
 from ltood.models.midlevel import inspecting
 from ltood.models.networks import NETWORKS
-from ltood.models.splitting import UpToLastLayer
-from ltood.preprocessing import Preprocessing
 
 TORCHVISION = "torchvision/"
 STEMS = ("default", "unpooled", "cifar", "cifar_pooled")

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError
 from ltood.models import backbones
 from ltood.models.heads import HEADS, LinearHead
 from ltood.models.midlevel import find_midlevel, listed_midlevel, pool_midlevel
 from ltood.models.networks import NETWORKS
-from ltood.models.provenance import Provenance
-from ltood.preprocessing import Preprocessing
+from ltood.provenance import Provenance
 
 
 class Output(NamedTuple):

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require
-from ltood.preprocessing import Preprocessing
 
 Config = dict[str, Any]
 

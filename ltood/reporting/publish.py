@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ltood.evaluation.folder import RunFolder
-from ltood.progress import note
-from ltood.reporting.comparison import compare
-from ltood.reporting.html import write_report
-from ltood.reporting.terminal import print_run
-from ltood.reporting.text import without_key
+from ltood.reporting.grouping.comparison import compare
+from ltood.reporting.outputs.html import write_report
+from ltood.reporting.outputs.terminal import print_run
+from ltood.reporting.outputs.text import without_key
+from ltood.run.folder import RunFolder
+from ltood.runtime.progress import note
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import Logger
@@ -40,7 +40,10 @@ def publish(folder: RunFolder, loggers: Iterable["Logger"], step: int) -> None:
         if is_drawn:
             print(f"Report: {folder.report_file}", flush=True)
     for logger in loggers:
-        from ltood.reporting.tracking import is_wandb, log_run  # it imports Lightning, which a report does not need
+        from ltood.reporting.outputs.tracking import (  # it imports Lightning, which a report does not need
+            is_wandb,
+            log_run,
+        )
 
         with _harmless("W&B" if is_wandb(logger) else f"Logging to {type(logger).__name__}", folder):
             log_run(logger, compare([folder])[0], step)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ltood import files
-from ltood.data.made_up import made_up_images
+from ltood.data.synthetic import made_up_images
 from ltood.detectors import ImageDetector
 from ltood.errors import InputError, require
-from ltood.extraction.inference import evaluating
+from ltood.runtime.inference import evaluating
 from ltood.serving.openset import Decision, OpenSetClassifier
 from ltood.serving.predictor import Predictor
 

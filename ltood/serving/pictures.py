@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ltood.data import decode
-from ltood.data.folders import walk
+from ltood.data.decoding import decode
+from ltood.data.sources.folders import walk
 from ltood.errors import InputError
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | bytearray | np.ndarray | torch.Tensor

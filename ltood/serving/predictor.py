@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ltood.data.images import THREADS
-from ltood.data.loaders import eval_batch_size
-from ltood.devices import usable_device
+from ltood.data.loading.loaders import eval_batch_size
 from ltood.errors import InputError
-from ltood.evaluation.fitted import detector_of, model_of
-from ltood.evaluation.folder import RunFolder
 from ltood.evaluation.scorer import detector_device
-from ltood.evaluation.thresholds import p_values
-from ltood.extraction.inference import evaluating
+from ltood.metrics.thresholds import p_values
+from ltood.run.folder import RunFolder
+from ltood.run.reopen import detector_of, model_of
+from ltood.runtime.devices import usable_device
+from ltood.runtime.inference import evaluating
 from ltood.serving.openset import OpenSetClassifier
 from ltood.serving.pictures import Picture, each_picture, name_of, opened
 

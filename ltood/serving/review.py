@@ -12,15 +12,15 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from torch.nn import functional as F
 
 from ltood import files
-from ltood.data.identity import pixel_digest
+from ltood.data.duplicates.identity import pixel_digest
 from ltood.errors import InputError
-from ltood.evaluation.bankfile import load_bank
 from ltood.evaluation.mistakes import SIDE, thumbnail
-from ltood.evaluation.pipeline import network_of
-from ltood.evaluation.revisit import splits_of
-from ltood.extraction.embedded import Embedded
-from ltood.extraction.inference import evaluating
-from ltood.reporting.html import render_page
+from ltood.features.bankfile import load_bank
+from ltood.features.embedded import Embedded
+from ltood.pipeline.finish import network_of
+from ltood.reporting.outputs.html import render_page
+from ltood.run.revisit import splits_of
+from ltood.runtime.inference import evaluating
 from ltood.serving.predictor import Predictor, Seen
 
 MOST_SHOWN = 1000

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 import ltood
-from ltood.extraction.network import Network
+from ltood.features.network import Network
 from tests.support import ROOT, TINY, assert_same_weights, ltood_in_process, results
 
 

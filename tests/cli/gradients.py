@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 
 import ltood
-from ltood.cli import cluster
-from ltood.data.augment import Augment
+from ltood.api.job import cluster
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.loaders import TrainLoader
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import TrainLoader
 from ltood.methods import PCERM
 
 

@@ -7,10 +7,10 @@ import yaml
 from PIL import Image
 
 import ltood
+from ltood.api.config.files import shipped
+from ltood.api.config.parser import RunCLI
 from ltood.cli import usage
-from ltood.cli.configs import shipped
 from ltood.cli.evaluate import EvaluateCLI
-from ltood.cli.parser import RunCLI
 from tests.support import QUICK, TINY, class_folders, ltood_in_process, python
 
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import ltood
-from ltood.evaluation.folder import RunFolder
+from ltood.run.folder import RunFolder
 from tests.reference.checkpoints import fill
 from tests.support import REFERENCE, TINY, class_folders, ltood_in_process, numbers, results
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ltood
-from ltood.data.standard import read_standard
+from ltood.data.sources.standard import read_standard
 from ltood.serving import export
 from tests.support import ltood_in_process, noise, python
 

@@ -5,7 +5,7 @@ import yaml
 
 import ltood
 from ltood import files
-from ltood.data.standard import read_standard
+from ltood.data.sources.standard import read_standard
 from tests.support import TINY, ltood_in_process, noise, results
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -125,8 +125,8 @@ def test_a_kill_before_the_results_leaves_the_old_run_whole(run, copy, monkeypat
 
 
 def test_a_failed_diagnostic_or_detector_costs_no_result(tmp_path, monkeypatch):
-    monkeypatch.setattr("ltood.evaluation.record.geometry", lambda *args: 1 / 0)
-    monkeypatch.setattr("ltood.evaluation.record.worst_mistakes", lambda *args: 1 / 0)
+    monkeypatch.setattr("ltood.evaluation.summary.geometry", lambda *args: 1 / 0)
+    monkeypatch.setattr("ltood.evaluation.summary.worst_mistakes", lambda *args: 1 / 0)
     monkeypatch.setattr(type(ltood.create_detector("knn")), "learn", lambda *args: 1 / 0)
     assert ltood_in_process("train", *TINY, "--detectors", "[hpm, knn]", "--output", tmp_path) == 0
     found = results(tmp_path)

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import ltood
-from ltood.data.standard import read_standard
+from ltood.data.sources.standard import read_standard
 from tests.support import TINY, ltood_in_process, results
 
 

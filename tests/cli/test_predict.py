@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import ltood
-from ltood.data.standard import read_standard
-from ltood.evaluation.folder import RunFolder
+from ltood.data.sources.standard import read_standard
+from ltood.run.folder import RunFolder
 from tests.support import ROOT, TINY, ltood_in_process, noise, results
 
 

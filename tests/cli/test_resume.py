@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from ltood import files
-from ltood.cli.trainer import make_trainer
+from ltood.api.job.trainer import make_trainer
 from tests.support import TINY, assert_same_weights, class_folders, ltood_in_process, results, started
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -89,7 +89,7 @@ def test_a_changed_config_or_training_set_and_a_finished_run_are_refused(tmp_pat
 
 def test_a_failed_evaluation_costs_no_training(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ltood.evaluation.pipeline.evaluate_bank", lambda *args: 1 / 0)
+        patch.setattr("ltood.pipeline.finish.evaluate_bank", lambda *args: 1 / 0)
         train(tmp_path)
     cost = torch.load(tmp_path / "model.ckpt", weights_only=True)["ltood"]["provenance"]["cost"]
     assert train(tmp_path, stop_at=0) == 0

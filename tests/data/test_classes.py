@@ -17,10 +17,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights
 
 from ltood import InputError
-from ltood.data.classes import Numbering, require_class_order, require_labels
+from ltood.data.classes.numbering import Numbering, require_class_order, require_labels
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.lists import format_list
-from ltood.data.sources import open_source
+from ltood.data.sources.lists import format_list
+from ltood.data.sources.source import open_source
 from tests.support import class_folders
 
 FAMILIES = [

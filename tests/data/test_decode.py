@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
 import ltood
-from ltood.data.decode import Header, bits_used, decode, from_array, inspect, upright
+from ltood.data.decoding.decode import Header, bits_used, decode, from_array, inspect, upright
 
 COLOUR = np.random.default_rng(0).integers(256, size=(20, 24, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]

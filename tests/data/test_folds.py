@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ltood
-from ltood.data.folds import ALWAYS_TRAINED, assign_folds
+from ltood.data.splitting.folds import ALWAYS_TRAINED, assign_folds
 from tests.support import noise
 
 SIZES = st.lists(st.integers(1, 25), min_size=2, max_size=6)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 import ltood
-from ltood.data import checks
-from ltood.data.identity import content_id
+from ltood.data.duplicates import checks
+from ltood.data.duplicates.identity import content_id
 from ltood.data.images import ImageSet, Pixels
 from ltood.data.module import Request
 from tests.support import TINY, class_folders, ltood_in_process, noise, results
@@ -157,7 +157,7 @@ def test_copies_move_no_figure_and_a_large_set_is_decoded_once(tmp_path, monkeyp
 
     monkeypatch.setattr(checks, "FEW_PIXELS", 0)
     monkeypatch.setattr(ImageFile.ImageFile, "load", counting)
-    monkeypatch.setattr("ltood.evaluation.record.worst_mistakes", lambda *args: None)
+    monkeypatch.setattr("ltood.evaluation.summary.worst_mistakes", lambda *args: None)
     again = ["--checkpoint", tmp_path / "clean", "--wandb.mode", "disabled", "--output", tmp_path / "leaky"]
     assert ltood_in_process("evaluate", *again) == 0
     assert len(decoded) == 89

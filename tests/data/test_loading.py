@@ -5,11 +5,11 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as reference
 
 import ltood
-from ltood.data.augment import TRIVIAL_OPERATIONS, Augment, recolour
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.loaders import Needs, TrainLoader
-from ltood.data.sources import open_source
-from ltood.data.streaming import DownscaledImages
+from ltood.data.loading.augment import TRIVIAL_OPERATIONS, Augment, recolour
+from ltood.data.loading.loaders import Needs, TrainLoader
+from ltood.data.loading.streaming import DownscaledImages
+from ltood.data.sources.source import open_source
 from tests.support import class_folders, noise
 
 IMAGE = torch.from_numpy(np.array(noise(0, 32, 32))).permute(2, 0, 1)

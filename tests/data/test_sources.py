@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import ltood
-from ltood.data import resident
-from ltood.data.folders import walk
-from ltood.data.lists import format_list
-from ltood.data.sources import inner_splits, open_source
+from ltood.data.loading import resident
+from ltood.data.sources.folders import walk
+from ltood.data.sources.lists import format_list
+from ltood.data.sources.source import inner_splits, open_source
 from tests.support import class_folders, noise
 
 SMALL = ltood.Preprocessing(16)

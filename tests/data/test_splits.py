@@ -13,9 +13,9 @@ from scipy.io import savemat
 from torchvision.datasets import CIFAR10, DTD, MNIST, SVHN
 
 import ltood
-from ltood.data.longtail import long_tail, long_tail_counts, shot_groups
-from ltood.data.sources import open_source
-from ltood.data.standard import ARCHIVES, read_standard
+from ltood.data.sources.source import open_source
+from ltood.data.sources.standard import ARCHIVES, read_standard
+from ltood.data.splitting.longtail import long_tail, long_tail_counts, shot_groups
 from tests.support import noise, serving
 
 CIFAR10_LT = [5000, 2997, 1796, 1077, 645, 387, 232, 139, 83, 50]
@@ -141,7 +141,7 @@ def test_the_textures_are_torchvisions():
     [("textures", "dtd/dtd/images/banded"), ("textures", "dtd/images/banded"), ("places365", "val_256")],
 )
 def test_torchvisions_image_files_are_found(name, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("ltood.downloads.download", None)
+    monkeypatch.setattr("ltood.runtime.downloads.download", None)
     (tmp_path / folder).mkdir(parents=True)
     noise(0).save(tmp_path / folder / "a.jpg")
     assert read_standard(name, "test", tmp_path).name(0) == str(tmp_path / folder / "a.jpg")
@@ -149,7 +149,7 @@ def test_torchvisions_image_files_are_found(name, folder, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("folder", [".", "cifar10"])
 def test_an_archive_in_the_root_is_used_and_the_root_is_not_written_to(cifar_archive, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("ltood.downloads.download", None)
+    monkeypatch.setattr("ltood.runtime.downloads.download", None)
     monkeypatch.setenv("LTOOD_CACHE", str(tmp_path / "cache"))
     (home := tmp_path / "root" / folder).mkdir(parents=True)
     (home / CIFAR10.filename).write_bytes(cifar_archive[0])

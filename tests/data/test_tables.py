@@ -1,7 +1,7 @@
 import pytest
 
 import ltood
-from ltood.data.sources import inner_splits, open_source
+from ltood.data.sources.source import inner_splits, open_source
 
 FILES = ["img/a.png", "img/b, c.png", "img/d.png"]
 

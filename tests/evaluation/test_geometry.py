@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ltood.detectors import Training
-from ltood.evaluation import geometry as module
+from ltood.metrics import geometry as module
 
 
 def geometry(features, labels, classes, weight, ridges):

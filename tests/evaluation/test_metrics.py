@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import ltood
-from ltood.data.longtail import shot_groups
-from ltood.evaluation import bootstrap, metrics
-from ltood.evaluation.detector_metrics import detector_metrics
-from ltood.evaluation.results import les
-from ltood.evaluation.thresholds import Scores, threshold_for
+from ltood.data.splitting.longtail import shot_groups
+from ltood.metrics import bootstrap, metrics
+from ltood.metrics.by_detector import detector_metrics
+from ltood.metrics.thresholds import Scores, threshold_for
+from ltood.results import les
 
 ID, OOD = np.arange(1000) / 1000, 0.2003 + 1.3 * np.sqrt(np.arange(200) / 200)
 A = (0.897235, 0.509, 0.335, 0.794772, 0.973940)

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 import ltood
 import ltood.methods
-from ltood.evaluation import choice
+from ltood.evaluation import default_detector
 from ltood.models.probe import fit_probe
 from tests.support import ltood_in_process, noise, python, results
 
@@ -141,8 +141,8 @@ def test_the_head_is_scikit_learns_logistic_regression_less_the_prior():
 def test_the_preferred_detector_gives_way_only_to_a_clear_lead():
     def chosen(**others):
         evidence = {"msp": ([80, 85, 90, 75, 80], 99)} | others
-        evidence = {k: choice.evidence_on_folds(np.array(v, float), far) for k, (v, far) in evidence.items()}
-        return choice.choose(list(evidence), evidence, is_frozen=True)[0]
+        evidence = {k: default_detector.evidence_on_folds(np.array(v, float), far) for k, (v, far) in evidence.items()}
+        return default_detector.choose(list(evidence), evidence, is_frozen=True)[0]
 
     assert chosen(steady=([85, 90, 94, 81, 85], 99)) == "steady"
     assert chosen(lucky=([99, 75, 99, 70, 92], 99)) == "msp"
@@ -153,7 +153,7 @@ def test_the_preferred_detector_gives_way_only_to_a_clear_lead():
 def test_the_spread_on_ood_val_is_that_of_the_estimate_over_new_samples():
     rng = np.random.default_rng(0)
     estimates = [
-        choice.evidence_on_ood_val(
+        default_detector.evidence_on_ood_val(
             rng.normal(size=80), [rng.normal(1, size=30), rng.normal(2, size=50)], None
         ).estimate()
         for _ in range(400)

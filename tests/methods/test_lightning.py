@@ -11,7 +11,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 
 import ltood
-from ltood import devices, methods
+from ltood import methods
+from ltood.runtime import devices
 from tests.support import TINY, ltood_in_process, python, results
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -135,7 +136,7 @@ def test_evaluation_is_in_true_float32_under_either_way_of_setting_tf32(setting)
     """In a process of its own, as torch remembers which way was used."""
     code = f"""
 import torch
-from ltood.extraction.inference import evaluating
+from ltood.runtime.inference import evaluating
 {setting}
 with evaluating(torch.nn.Identity(), torch.device("cpu")):
     print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)

@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ltood
 from ltood import methods
-from ltood.cli.configs import shipped
-from ltood.data.augment import Augment
+from ltood.api.config.files import shipped
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.loaders import Batch
-from ltood.methods.optimizers import OptimizerConfig
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import Batch
+from ltood.methods.engine.optimizers import OptimizerConfig
 from tests.support import TINY, ltood_in_process, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]

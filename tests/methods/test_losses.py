@@ -7,9 +7,10 @@ import pytest
 import torch
 from scipy.special import ive
 
-from ltood.methods import adaptod, cocl, eat, logitnorm, losses, oe, pascl, patt
-from ltood.methods.muon import Muon
-from ltood.methods.optimizers import OptimizerConfig
+from ltood.methods import losses
+from ltood.methods.baselines import adaptod, cocl, eat, logitnorm, oe, pascl, patt
+from ltood.methods.engine.muon import Muon
+from ltood.methods.engine.optimizers import OptimizerConfig
 
 PRIOR = torch.tensor([0.1, 0.6, 0.05, 0.25], dtype=torch.float64)
 LABELS = torch.tensor([0, 2, 1, 2, 3, 0, 1, 2])

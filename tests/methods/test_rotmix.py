@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import ltood
-from ltood.data.augment import Augment
-from ltood.data.loaders import Batch
+from ltood.data.loading.augment import Augment
+from ltood.data.loading.loaders import Batch
 from ltood.methods import RotMix
 from ltood.methods.rotmix import cut_and_mix, rotate
 from ltood.methods.stages import Timetable

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 import ltood
-from ltood.models.checkpoints import load_classifier
+from ltood.checkpoints.load import load_classifier
 from ltood.models.classifier import Architecture, Classifier
 from ltood.models.networks import Narrow
 from tests.models.networks import QUARTER, Cosine, ResNet, seasoned

@@ -41,7 +41,7 @@ def test_small_networks_are_recognised_and_saved(build, name, tmp_path):
     model = load(tmp_path, {"state_dict": under("module.", theirs), "best": torch.tensor(9.0)}, preprocessing=QUARTER)
     assert model.architecture.backbone == name
     assert assert_gives(model, theirs).midlevel is not None
-    ltood.models.checkpoints.save_classifier(model, tmp_path / "model.ckpt")
+    ltood.checkpoints.load.save_classifier(model, tmp_path / "model.ckpt")
     assert_gives(ltood.load_classifier(tmp_path), theirs)
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 import ltood
+from ltood.checkpoints.load import save_classifier
 from ltood.models.backbones import stock_preprocessing
-from ltood.models.checkpoints import save_classifier
 from ltood.models.classifier import Architecture, Classifier
 from tests.models.networks import QUARTER, assert_gives, seasoned
 from tests.support import noise

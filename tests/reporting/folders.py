@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from functools import cache
 
-from ltood.evaluation.folder import RunFolder
+from ltood.run.folder import RunFolder
 from tests.support import REFERENCE
 
 SETTINGS = {"model.tau": 1.0, "model.optimizer.lr": 0.02, "trainer.max_epochs": 8}

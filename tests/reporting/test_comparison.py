@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ltood.evaluation.folder import RunFolder
-from ltood.reporting import flat, naming, tables
-from ltood.reporting.comparison import compare
-from ltood.reporting.runs import find_folders
+from ltood.reporting.grouping import naming
+from ltood.reporting.grouping.comparison import compare
+from ltood.reporting.grouping.runs import find_folders
+from ltood.reporting.tables import flat, ranking
+from ltood.run.folder import RunFolder
 from tests.reporting.folders import as_text, made, stored
 
 UNKNOWN_COST = {"train_seconds": None, "devices": None, "device_name": None}
@@ -22,7 +23,7 @@ def seeds_by_name(*folders):
 
 def main_table(*folders):
     [comparison] = compare(folders)
-    return tables.main_table(comparison)
+    return ranking.main_table(comparison)
 
 
 def test_seeds_share_a_row_and_other_data_or_hardware_do_not(tmp_path):
@@ -36,7 +37,7 @@ def test_seeds_share_a_row_and_other_data_or_hardware_do_not(tmp_path):
             made(tmp_path / "e", data={"id": "other"}),
         ]
     )
-    table = tables.main_table(first)
+    table = ranking.main_table(first)
     assert [(row["Model"], row["Seeds"], row["LES"]) for row in as_text(table)] == [
         ("pc_erm (on 1 × GPU A)", "2", "3.50 ± 0.71"),
         ("oe", "1", "4.00"),

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from ltood.evaluation import bootstrap
-from ltood.evaluation.thresholds import Scores
+from ltood.metrics import bootstrap
+from ltood.metrics.thresholds import Scores
 
 
 def scores(known, ood):

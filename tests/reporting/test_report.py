@@ -8,14 +8,15 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import roc_curve
 
-from ltood.evaluation.thresholds import Scores
-from ltood.reporting import decisions, export, tables
-from ltood.reporting.comparison import compare
-from ltood.reporting.cost_figure import cost_charts, pareto_front
-from ltood.reporting.figures import mean_roc
-from ltood.reporting.paper import paper_rows
+from ltood.metrics.thresholds import Scores
+from ltood.reporting.figures.cost import cost_charts, pareto_front
+from ltood.reporting.figures.one_run import mean_roc
+from ltood.reporting.grouping.comparison import compare
+from ltood.reporting.grouping.paper import paper_rows
+from ltood.reporting.outputs import export
+from ltood.reporting.outputs.terminal import print_threshold
 from ltood.reporting.publish import publish
-from ltood.reporting.terminal import print_threshold
+from ltood.reporting.tables import decisions, ranking
 from tests.reporting.folders import CLASSES, as_text, made, stored
 from tests.support import ltood_in_process, python
 
@@ -116,8 +117,8 @@ def test_classes_confusions_and_choices_of_keep(tmp_path):
 
 def test_one_ood_image_has_its_size_and_a_wide_interval_beside_it(tmp_path):
     [group] = compare([made(tmp_path, ood_images=1)])[0].groups
-    assert "digits (n=1)" in export.markdown(tables.detector_table(group))
-    low, high = map(float, tables.interval_table(group).rows[0][2].value.split(" to "))
+    assert "digits (n=1)" in export.markdown(ranking.detector_table(group))
+    low, high = map(float, ranking.interval_table(group).rows[0][2].value.split(" to "))
     assert high - low > 70
 
 
@@ -126,7 +127,7 @@ def test_a_stated_cost_is_not_called_measured(is_stated, tmp_path):
     [comparison] = compare([made(tmp_path, cost={"stated": is_stated})])
     [chart] = cost_charts(comparison)
     legend = [entry.get_text() for entry in chart.figure.legends[0].get_texts()]
-    table = export.markdown(tables.main_table(comparison))
+    table = export.markdown(ranking.main_table(comparison))
     assert ("Measured here" in legend) == ("Timed on" in table) == ("36.0 (stated)" not in table) == (not is_stated)
 
 

@@ -12,17 +12,17 @@ import time
 import pytest
 import yaml
 
-from ltood.cli import study_runner, study_slots
-from ltood.cli.study_grid import Study, shipped_methods
+from ltood.api.studies import runner, slots
+from ltood.api.studies.grid import Study, shipped_methods
 from ltood.errors import InputError
-from ltood.reporting import tables
-from ltood.reporting.comparison import compare
-from ltood.reporting.cost_figure import cost_charts
-from ltood.reporting.curves import cost_curves, curve_tables
+from ltood.reporting.figures.cost import cost_charts
+from ltood.reporting.grouping.comparison import compare
+from ltood.reporting.tables import ranking
+from ltood.reporting.tables.curves import cost_curves, curve_tables
 from tests.reporting.folders import as_text, made
 from tests.support import QUICK, ROOT, ltood_in_process, results, started
 
-needs_two_cpus = pytest.mark.skipif(sum(map(len, study_slots.usable_cores())) < 2, reason="there is only one CPU")
+needs_two_cpus = pytest.mark.skipif(sum(map(len, slots.usable_cores())) < 2, reason="there is only one CPU")
 
 # Stands in for `ltood train`. It records what it was given, and waits until a second run has started too.
 TRAIN = """
@@ -134,27 +134,27 @@ def test_each_run_gets_gpus_and_whole_cores_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(study_slots, "usable_cores", lambda: [[core, core + 9] for core in range(9)])
+    monkeypatch.setattr(slots, "usable_cores", lambda: [[core, core + 9] for core in range(9)])
     (tmp_path / "pairs.yaml").write_text("trainer: {devices: 2}")
 
-    def slots(*args, configs=("demo",), parallel=None):
+    def shares(*args, configs=("demo",), parallel=None):
         jobs = Study(list(configs), [], list(range(8)), [], [], list(args)).jobs(tmp_path)
-        return study_slots.share_machine(jobs, parallel)
+        return slots.share_machine(jobs, parallel)
 
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots()] == ["4", "5", "6", "7"]
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in shares()] == ["4", "5", "6", "7"]
     environment = {"CUDA_VISIBLE_DEVICES": "5", "LTOOD_SHARED_WITH": "3", "OMP_NUM_THREADS": "2"}
-    assert slots()[1] == study_slots.Slot(environment, frozenset({2, 3, 11, 12}))
-    pairs = slots(configs=["demo", str(tmp_path / "pairs.yaml")])
+    assert shares()[1] == slots.Slot(environment, frozenset({2, 3, 11, 12}))
+    pairs = shares(configs=["demo", str(tmp_path / "pairs.yaml")])
     assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in pairs] == ["4,5", "6,7"]
     for args in (["--trainer.devices=4"], ["--trainer.devices", "[0, 1]"], ["--trainer.accelerator", "cpu"]):
-        assert slots(*args) == [study_slots.Slot()]
+        assert shares(*args) == [slots.Slot()]
     with pytest.raises(InputError, match="needs 5 GPUs, and there are 4"):
-        slots(parallel=5)
+        shares(parallel=5)
 
 
 @pytest.mark.parametrize("parallel", [1, pytest.param(2, marks=needs_two_cpus)])
 def test_finished_runs_are_skipped_and_a_failure_spoils_no_other(parallel, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(study_runner, "TRAIN", (sys.executable, "-c", TRAIN))
+    monkeypatch.setattr(runner, "TRAIN", (sys.executable, "-c", TRAIN))
     monkeypatch.setenv("MEETING", "2")
     args = ["--config", "demo", *QUICK, "--seeds", 0, 1, "--output", tmp_path, "--no_report", "--parallel", parallel]
     assert ltood_in_process("compare", *args, "--methods", "erm") == 0
@@ -167,7 +167,7 @@ def test_finished_runs_are_skipped_and_a_failure_spoils_no_other(parallel, tmp_p
 
 @needs_two_cpus
 def test_ending_a_study_ends_its_runs(tmp_path):
-    code = "import sys, ltood.cli.study_runner as r; r.TRAIN = (sys.executable, '-c', sys.argv.pop()); "
+    code = "import sys, ltood.api.studies.runner as r; r.TRAIN = (sys.executable, '-c', sys.argv.pop()); "
     code += "import ltood.cli; ltood.cli.main('compare')"
     args = ["--config", "demo", *QUICK, "--seeds", 0, 1, "--parallel", 2, "--output", tmp_path, TRAIN]
     with started("-c", code, *args, env=os.environ | {"MEETING": "3"}) as study:
@@ -199,7 +199,7 @@ def test_one_table_holds_the_imbalances_with_the_varied_settings_and_outliers_as
                 made(tmp_path / f"{imbalance}-{tau}", data=data, settings={"model.tau": tau}, auroc=70 + tau)
             )
         folders.append(made(tmp_path / f"{imbalance}-oe", data=data, method="oe", settings={"data.aux": "x"}, auroc=60))
-    table = tables.study_table(compare(folders))
+    table = ranking.study_table(compare(folders))
     assert [(row["Imbalance"], row["Outliers"], row["tau"], row["hpm"][:4]) for row in as_text(table)] == [
         (imbalance, *rest)
         for imbalance in ("10", "100")

@@ -7,8 +7,8 @@ import time
 import pytest
 import wandb
 
+from ltood.reporting.outputs.tracking import SafeWandbLogger, Tracking
 from ltood.reporting.publish import publish
-from ltood.reporting.tracking import SafeWandbLogger, Tracking
 from tests.reporting.folders import made
 from tests.reporting.wandb_server import WandbServer
 from tests.support import ltood_in_process, python, serving
@@ -55,7 +55,7 @@ def test_the_printed_command_uploads_offline_attempts_as_one_whole_run(server, t
 
 
 def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no_report, monkeypatch):
-    monkeypatch.setattr("ltood.reporting.figures.run_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.one_run.run_charts", lambda run: [])
     folder = made(
         tmp_path,
         verdict="Nothing separates.",
@@ -81,7 +81,7 @@ def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no
 
 
 def test_a_server_that_fails_midway_holds_nothing_up_and_gets_the_run_later(server, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ltood.reporting.tracking.FINISH_SECONDS", 1)
+    monkeypatch.setattr("ltood.reporting.outputs.tracking.FINISH_SECONDS", 1)
     logger = SafeWandbLogger(Tracking(), tmp_path)
     logger.start({})
     server.failure = 503

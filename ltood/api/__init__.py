@@ -1,0 +1,1 @@
+"""The workflows as functions. Each command calls one of them."""

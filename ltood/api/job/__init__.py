@@ -1,0 +1,1 @@
+"""The processes, Trainer and loggers of one job."""

@@ -1,0 +1,170 @@
+"""A study's runs: every method with every combination of the varied options, for every seed."""
+
+import hashlib
+import itertools
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ltood import plugins
+from ltood.api.config.files import find_config, resolve_configs, shipped
+from ltood.errors import require, unknown
+from ltood.reporting.grouping.naming import short_keys
+from ltood.settings import flatten
+
+MOST_RUNS = 10_000
+_SET_BY_COMPARE = {"seed_everything": "--seeds", "output": "--output", "config": "--config or --methods"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of `ltood train`."""
+
+    folder: Path
+    args: tuple[str, ...]
+
+    @property
+    def command_line(self) -> str:
+        return shlex.join(["ltood", "train", *self.args])
+
+    def option(self, key: str) -> Any:
+        """The last value that a config file or a flag gives `key`, or None. Unlike `train`, this needs no torch."""
+        found = None
+        for flag, text in _flags(self.args):
+            if flag == key:
+                found = text
+            elif flag == "config":
+                found = flatten(yaml.safe_load(Path(text).read_text(encoding="utf-8-sig"))).get(key, found)
+        return found
+
+
+def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each `--key value` or `--key=value`."""
+    for arg, following in itertools.pairwise([*args, ""]):
+        if arg.startswith("--"):
+            key, equals, value = arg.removeprefix("--").partition("=")
+            yield key, value if equals else following
+
+
+@dataclass(frozen=True)
+class Study:
+    """The options of `ltood compare`. `train_args` go to every run."""
+
+    configs: list[str]
+    methods: list[str]
+    seeds: list[int]
+    vary: list[str]
+    plugins: list[str]
+    train_args: list[str]
+
+    def jobs(self, output: Path) -> list[Job]:
+        """Seeds are the outer loop, so that a study that is cut short has every row once."""
+        varied = self._varied()
+        methods = self._methods()
+        seeds = list(dict.fromkeys(self.seeds))
+        combinations = list(itertools.islice(itertools.product(*varied.values()), MOST_RUNS + 1))
+        require(len(seeds) * len(methods) * len(combinations) <= MOST_RUNS, f"A study has at most {MOST_RUNS:,} runs")
+        shared = resolve_configs([part for name in self.configs for part in ("--config", name)])
+        shared += [f"--plugin={file}" for file in self.plugins]
+        words = short_keys(list(varied)).values()
+        jobs = []
+        for seed, values, (method, overlay) in itertools.product(seeds, combinations, methods):
+            settings = [_path_safe(word + value) for word, value in zip(words, values, strict=True)]
+            folder = output / "-".join([method, *settings, f"seed{seed}"])
+            own = [f"--{key}={value}" for key, value in zip(varied, values, strict=True)]
+            own += [f"--seed_everything={seed}", f"--output={folder}"]
+            jobs.append(Job(folder, (*shared, *overlay, *self.train_args, *own)))
+        [(folder, uses)] = Counter(job.folder for job in jobs).most_common(1)
+        require(uses == 1, f"Two runs would share {folder}; rename one of the methods' files")
+        return jobs
+
+    def _varied(self) -> dict[str, list[str]]:
+        fixed = dict(_flags(self.train_args))
+        require("seed_everything" not in fixed, "compare sets each run's seed; use --seeds")
+        varied: dict[str, list[str]] = {}
+        for text in self.vary:
+            key, _, listed = (part.strip() for part in text.partition("="))
+            values = split_values(listed)
+            require(re.fullmatch(r"\w[^\s=]*", key) and all(values), f"--vary must be KEY=A,B and not '{text}'")
+            require(key not in _SET_BY_COMPARE, f"--vary cannot change {key}; use {_SET_BY_COMPARE.get(key)}")
+            require(key not in varied and key not in fixed, f"{key} is given twice; list all its values in one --vary")
+            varied[key] = list(dict.fromkeys(values))
+        return varied
+
+    def _methods(self) -> list[tuple[str, list[str]]]:
+        """Each method's part of a folder's name, and the arguments that choose it."""
+        for file in self.plugins:
+            require(Path(file).expanduser().is_file(), f"The plug-in {file} does not exist")
+        if not self.methods:
+            return [(Path(self.configs[-1]).stem, [])]
+        everything = [name for name in shipped_methods() if "/" not in name]
+        methods = dict.fromkeys(name for given in self.methods for name in (everything if given == "all" else [given]))
+        return [(name.removesuffix(".yaml").replace("/", "_").strip("._"), self._overlay(name)) for name in methods]
+
+    def _overlay(self, method: str) -> list[str]:
+        if method.endswith((".yaml", ".yml")):
+            return resolve_configs(["--config", method])
+        if method in shipped_methods():
+            return [part for name in shipped_methods()[method] for part in ("--config", str(find_config(name)))]
+        classes = _method_classes(self.plugins)
+        if method not in classes:
+            raise unknown("method", method, dict.fromkeys([*shipped_methods(), *classes]))
+        return [f"--model={classes[method]}"]
+
+
+def shipped_methods() -> dict[str, list[str]]:
+    """The configs that make up each method. `imagenet/patt` is `patt`, followed by its ImageNet recipe."""
+    names = [name.removeprefix("methods/") for name in shipped() if name.startswith("methods/")]
+    methods = {name: [f"methods/{name}"] for name in names if "/" not in name}
+    for name in names:
+        recipe, _, base = name.rpartition("/")
+        for variant in (base, f"{base}_no_oe"):
+            if recipe and variant in methods:
+                methods[f"{recipe}/{variant}"] = [f"methods/{variant}", f"methods/{name}"]
+    return methods
+
+
+def _method_classes(plugin_files: Sequence[str]) -> dict[str, str]:
+    """The import path of every method that a plug-in defines, by its `name` and by the name of its class."""
+    from ltood.methods import Method
+
+    plugins.load_installed()
+    for file in plugin_files:
+        plugins.import_file(file)
+    found: dict[str, str] = {}
+    classes: list[type[Method]] = [Method]
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if not cls.__module__.startswith("ltood."):
+            path = f"{cls.__module__}.{cls.__qualname__}"
+            found |= dict.fromkeys([vars(cls).get("name", cls.__name__.lower()), cls.__name__], path)
+    return found
+
+
+def split_values(text: str) -> list[str]:
+    """Split at the commas that are outside brackets, since a value may be a list or a mapping.
+
+    >>> split_values("[16, 32], [32, 64],null")
+    ['[16, 32]', '[32, 64]', 'null']
+    """
+    values = [""]
+    depth = 0
+    for character in text:
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(character, 0)
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    return [value.strip() for value in values]
+
+
+def _path_safe(text: str) -> str:
+    """Text that had to be changed gains a digest, so that two values never share a folder."""
+    safe = re.sub(r"[^\w.+-]+", "_", text).strip("_")[:40]
+    return text if safe == text else f"{safe}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"

@@ -1,0 +1,1 @@
+"""Reading and writing weight files. No code in a file is ever run."""

@@ -1,0 +1,1 @@
+"""What a downloaded model's BatchNorm statistics say about its preprocessing."""

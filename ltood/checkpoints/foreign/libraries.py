@@ -1,0 +1,240 @@
+"""Models of timm, torchvision and transformers, and state dicts of any backbone that has a name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from ltood.checkpoints.foreign import families
+from ltood.checkpoints.foreign.last_layer import OWN_NETWORK, LastLayer, read_last_layer
+from ltood.checkpoints.foreign.reading import Basis, Reading, Request, assemble, with_classes
+from ltood.checkpoints.state import Located, State, load_part, locate, plain_key, roots, shapes, some
+from ltood.data.preprocessing import Preprocessing
+from ltood.errors import InputError, require
+from ltood.models import backbones, headless, hub
+from ltood.models.backbones import HUB_CONFIG, POSITION, TORCHVISION
+from ltood.models.classifier import Architecture, Classifier
+from ltood.models.midlevel import inspecting
+from ltood.models.networks import NETWORKS
+
+_SIZES = ("tiny", "small", "base", "large")
+# By a key of the family, the models that are recognised without --backbone. ResNets are in families.py.
+FAMILIES = {
+    "stem.conv_kxk.conv.weight": [f"repvgg_{size}" for size in ("a0", "a1", "a2", "b0", "b1", "b2", "b3")],
+    "stages.0.blocks.0.conv_dw.weight": [f"convnext_{size}" for size in ("atto", "femto", "pico", *_SIZES)],
+    "patch_embed.proj.weight": [f"vit_{size}_patch16_224" for size in _SIZES],
+    "features.1.0.layer_scale": [f"{TORCHVISION}convnext_{size}" for size in _SIZES],
+    "conv_proj.weight": [f"{TORCHVISION}vit_{size}" for size in ("b_16", "b_32", "l_16", "l_32", "h_14")],
+}
+
+
+@dataclass(frozen=True)
+class Named:
+    """A backbone that something names: the user, a config.json, a training script's arguments, or the keys."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    timm_config: dict[str, Any] | None = None  # a `pretrained_cfg` to use in place of the name's
+    changes: dict[str, Any] = field(default_factory=dict)  # fields of Preprocessing that differ from the name's
+    classes: list[str] | None = None
+
+    @property
+    def library(self) -> str:
+        if self.name.startswith(TORCHVISION):
+            return "torchvision"
+        return "timm" if backbones.is_timms(self.name) else self.name
+
+
+def named_by_config(config: dict[str, Any]) -> Named:
+    """From timm's config.json."""
+    name, classes = config["architecture"], hub.class_names(config)
+    tag = config["pretrained_cfg"].get("tag") or ""
+    if classes is None and config.get("num_classes") == 1000 and "in1k" in tag:
+        classes = list(timm.data.ImageNetInfo().label_names())
+    stock = dict(config["pretrained_cfg"])
+    if isinstance(size := (config.get("model_args") or {}).get("img_size"), int):
+        stock["input_size"] = (3, size, size)
+    return Named(name, backbones.timm_model_args(config), stock, classes=classes)
+
+
+def named_by_arguments(content: Any) -> Named | None:
+    """From the arguments that timm's and torchvision's training scripts save beside the weights."""
+    saved = content.get("args") if isinstance(content, Mapping) else None
+    arguments = {key: value for key, value in getattr(saved, "__dict__", {}).items() if value is not None}
+    name = arguments.get("model")
+    if not isinstance(name, str):
+        return None
+    if "val_crop_size" in arguments:
+        changes = {
+            "size": arguments["val_crop_size"],
+            "resize": arguments.get("val_resize_size"),
+            "interpolation": arguments.get("interpolation", "bilinear"),
+        }
+        return Named(TORCHVISION + name, changes=changes)
+    name = backbones.canonical_name(name)
+    if not ({"arch", "version"} <= content.keys() and backbones.is_timms(name)):
+        return None
+    config = timm.data.resolve_data_config(arguments, backbones.timm_config(name))
+    options = backbones.timm_model_args({"model_args": arguments.get("model_kwargs")})
+    if "gp" in arguments:
+        options["global_pool"] = arguments["gp"]
+    return Named(name, options, config)
+
+
+def named_by_keys(state: State) -> Named:
+    """The common model whose keys and shapes a state dict has."""
+    names = [name for marker, names in FAMILIES.items() if marker in state for name in names]
+    given = shapes(state)
+    for name in names:
+        with torch.device("meta"):
+            backbone = backbones.create_backbone(name, "default", {}, backbones.stock_preprocessing(name).size, False)
+        own = shapes(backbone.state_dict())
+        # A head leaves a few keys over; a deeper model of the same widths leaves at least a block's.
+        if own.items() <= given.items() and len(given) - len(own) < 8:
+            tags = timm.list_pretrained(f"{name}.*") if "vit_" in name else []
+            if len({backbones.stock_preprocessing(tag).mean for tag in tags}) > 1:
+                raise InputError(
+                    f"it is a {name}, whose weights differ in normalisation; give --backbone, such as {tags[0]}"
+                )
+            return Named(name)
+    raise InputError(
+        "its keys are like those of a timm or torchvision model, but of none of the common sizes, or some are missing "
+        "or extra. Name the model with --backbone NAME."
+    )
+
+
+def named_resnet(network: families.Recognised, library: str) -> Named:
+    """A recognised ResNet for 224-pixel images, with the library's preprocessing."""
+    if library == "timm" or network.is_small:
+        return Named(network.name, network.options)
+    if network.is_standard_resnet:
+        return Named(f"{TORCHVISION}{network.name}.IMAGENET1K_V1")
+    config = {"input_size": (3, 224, 224), "interpolation": "bilinear"}
+    return Named(network.name, network.options, config | {"mean": Preprocessing.mean, "std": Preprocessing.std})
+
+
+def read_named(tensors: State, named: Named, request: Request) -> Reading:
+    """A state dict of the named backbone, with a last layer inside it or beside it."""
+    name, options = named.name, named.options | request.network_args
+    preprocessing = _preprocessing(named, request)
+    backbone = backbones.create_backbone(name, "default", options, preprocessing.size, pretrained=False)
+    keys = [plain_key(key) for key in shapes(backbone.state_dict())]
+    found = roots(tensors, keys) or roots(tensors, families.MARKERS)
+    require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(keys)}). {OWN_NETWORK}")
+    located = locate(tensors, found, request.weights)
+
+    stem = request.stem or "default"
+    has_no_stock = named.library == name
+    if "layer2.0.downsample.0.weight" in keys:
+        located = replace(located, inside=families.with_resnet_names(located.inside))
+    if _has_cifar_stem(backbone, located):
+        if name.startswith(TORCHVISION):  # timm's ResNets are the same networks, and can take that stem
+            name = name.removeprefix(TORCHVISION).partition(".")[0]
+        stem = request.stem or "cifar"
+        if named.timm_config is None:
+            has_no_stock = True
+            preprocessing = Preprocessing(32).changed(request.overrides)
+    if stem != "default":
+        backbone = backbones.create_backbone(name, stem, options, preprocessing.size, pretrained=False)
+    try:
+        rest = load_part(backbone, located.inside)
+    except InputError as error:
+        raise InputError(f"read as a {name}, {error}. If it is no such model: {OWN_NETWORK}") from error
+
+    layer = read_last_layer(rest, located.beside, backbones.feature_width(backbone, preprocessing.size), request.head)
+    architecture = Architecture(name, len(layer.weight), stem, options)
+    classifier = with_classes(assemble(backbone, architecture, layer, preprocessing), named.classes)
+    if named.library in ("timm", "torchvision"):
+        _check_against_whole_model(classifier, architecture)
+    if has_no_stock:
+        return Reading(classifier, named.library, Basis.NONE, size_is_assumed=True)
+    # timm copies the stock weights' normalisation into a config.json, whatever the training used.
+    return Reading(classifier, named.library, Basis.FORMAT)
+
+
+def _preprocessing(named: Named, request: Request) -> Preprocessing:
+    size = request.overrides.get("size")
+    if named.timm_config is not None:
+        stock = backbones.from_timm_config(named.timm_config, size)
+    elif named.library == "timm":
+        stock = backbones.stock_preprocessing(named.name, size)
+    elif named.library == "torchvision" or named.name in NETWORKS:
+        stock = backbones.stock_preprocessing(named.name)
+    else:
+        require(size, f"nothing says what size {named.name} takes; give it with --preprocessing '{{size: N}}'")
+        stock = Preprocessing(32)
+    return stock.changed(named.changes).changed(request.overrides)
+
+
+def _has_cifar_stem(backbone: nn.Module, located: Located) -> bool:
+    own, given = (state.get("conv1.weight") for state in (backbone.state_dict(), located.inside))
+    return own is not None and given is not None and own.shape[-1] == 7 and given.shape[-1] == 3
+
+
+def _check_against_whole_model(classifier: Classifier, architecture: Architecture) -> None:
+    """Make sure that the library's whole model is its backbone followed by one linear layer."""
+    name, size, linear = architecture.backbone, classifier.preprocessing.size, classifier.head.linear
+    if architecture.stem != "default":  # only ResNets have another, and they do end so
+        return
+    if name.startswith(TORCHVISION):
+        whole = backbones.create_torchvision(name, size, num_classes=len(linear.weight))
+        last = whole.get_submodule(backbones.last_linear(whole))
+    else:
+        options = architecture.backbone_args | {"num_classes": len(linear.weight)}
+        whole = backbones.create_timm(name, size, False, **options)
+        last = whole.get_classifier()
+    unsplittable = f"{name} does not end in one linear layer on its features, which the detectors need"
+    require(isinstance(last, nn.Linear | nn.Conv2d) and last.weight.numel() == linear.weight.numel(), unsplittable)
+    whole.load_state_dict(classifier.backbone.state_dict(), strict=False)
+    last.weight, last.bias = nn.Parameter(linear.weight.detach().reshape(last.weight.shape)), linear.bias
+    probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    with inspecting(whole):
+        ours, theirs = linear(classifier.backbone(probe)), whole(probe)
+    require(torch.allclose(ours, theirs, atol=1e-3 * float(theirs.abs().max())), unsplittable)
+
+
+def read_pretrained_timm(name: str, request: Request) -> Reading:
+    """A timm model by its name, or by its name on the Hub, with the weights that timm downloads."""
+    if backbones.is_on_hub(name):
+        named = named_by_config(hub.read_config(name))
+        source = name
+    else:
+        stock = backbones.timm_config(name)
+        named = named_by_config({"architecture": name, "num_classes": stock["num_classes"], "pretrained_cfg": stock})
+        source = None
+    model = backbones.create_timm(named.name, request.overrides.get("size"), True, source, **named.options)
+    require(
+        model.num_classes > 0,
+        f"it is a backbone with no last layer. To use it: ltood train --config frozen --model.backbone {name}",
+    )
+    if source is None and model.pretrained_cfg.get("label_names"):  # timm reads them from the Hub with the weights
+        named = replace(named, classes=hub.class_names(model.pretrained_cfg))
+    return replace(read_named(model.state_dict(), named, request), method=name, basis=Basis.PUBLISHED)
+
+
+def read_transformers(source: str, config: dict[str, Any], request: Request) -> Reading:
+    """A transformers image classifier, from a folder or the Hub."""
+    try:
+        stock = hub.preprocessing(source)
+    except InputError as error:
+        if not (request.states_normalisation and "size" in request.overrides):
+            require(
+                not isinstance(error.__cause__, OSError),
+                "it has no image processor (preprocessor_config.json) that can be read. Give the size and the "
+                "normalisation that it was trained with: --preprocessing '{size: N, mean: [R, G, B], std: [R, G, B]}'",
+            )
+            raise
+        stock = Preprocessing(32)
+    preprocessing = stock.changed(request.overrides)
+    parts = headless.split(hub.whole_classifier(config, preprocessing.size, source), preprocessing.size)
+    options = {HUB_CONFIG: config, POSITION: parts.backbone.position}
+    architecture = Architecture(source, len(parts.weight), backbone_args=options)
+    classifier = assemble(parts.backbone, architecture, LastLayer(parts.weight, parts.bias), preprocessing)
+    classifier = with_classes(classifier, hub.class_names(config))
+    if Path(source).is_dir():
+        return Reading(classifier, config["model_type"], Basis.STATED)
+    return Reading(classifier, source, Basis.PUBLISHED)

@@ -1,0 +1,223 @@
+"""`load_classifier` for anybody's checkpoint, and ltood's own format."""
+
+import io
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ltood import files
+from ltood.checkpoints import state, weightfiles
+from ltood.checkpoints.batchnorm import normalisation
+from ltood.checkpoints.foreign import baselines, custom
+from ltood.checkpoints.foreign.dispatch import read_foreign
+from ltood.checkpoints.foreign.last_layer import HeadChoice
+from ltood.checkpoints.foreign.reading import Request, with_provenance
+from ltood.checkpoints.stored_classes import stored_classes
+from ltood.data.preprocessing import Preprocessing
+from ltood.errors import InputError, require, unknown
+from ltood.models import backbones, hub
+from ltood.models.classifier import Architecture, Classifier
+from ltood.provenance import Progress, Provenance
+from ltood.runtime.downloads import public_url
+
+FORMAT = 2
+FORMATS = ("ltood", *baselines.LAYOUTS, "timm", "torchvision", "transformers")
+PREFIX = "classifier."  # as in a Lightning checkpoint of a Method, so that one reader opens both
+
+
+def entry(classifier: Classifier) -> dict[str, Any]:
+    """What a checkpoint holds under the key `ltood`."""
+    return {"format": FORMAT, **classifier.describe()}
+
+
+def write_torch(content: Any, path: Path) -> None:
+    buffer = io.BytesIO()  # torch would turn a full disk into an obscure RuntimeError
+    torch.save(content, buffer)
+    files.write(path, buffer.getvalue())
+
+
+def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> None:
+    weights = {PREFIX + key: value.cpu() for key, value in classifier.state_dict().items()}
+    write_torch({"ltood": entry(classifier), "state_dict": weights}, Path(path))
+
+
+def classifier_from_entry(
+    entry: dict[str, Any], network: custom.Network | None = None, network_args: dict[str, Any] | None = None
+) -> Classifier:
+    """The model that a checkpoint's `ltood` entry describes, built but without its weights. It imports nothing."""
+    try:
+        require(entry["format"] <= FORMAT, f"it has format {entry['format']}, from a newer ltood; upgrade")
+        require(
+            entry["architecture"] is not None,
+            "it was saved from a Classifier around your own modules, which it cannot build. "
+            "Load its `state_dict` into such a Classifier in Python.",
+        )
+        architecture = Architecture(**entry["architecture"])
+        preprocessing = Preprocessing(**entry["preprocessing"])
+        provenance = Provenance(**entry["provenance"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"its description of the model is damaged ({error})") from error
+    if entry["format"] == 1:  # which always scaled 16-bit files by their full range
+        preprocessing = replace(preprocessing, bits=16)
+    if custom.ARGUMENTS in architecture.backbone_args:
+        classifier = Classifier.around(custom.rebuild(architecture, network, network_args), architecture, preprocessing)
+    else:
+        require(
+            backbones.is_known(architecture.backbone),
+            f"its backbone '{architecture.backbone}' is not registered, and a checkpoint never imports code. "
+            "Pass the file that registers it with --plugin FILE (in Python, import it first).",
+        )
+        classifier = Classifier.build(architecture, preprocessing)
+    classifier.provenance = provenance
+    return classifier
+
+
+def load_classifier(
+    path: str | os.PathLike[str] | nn.Module,
+    format: str | None = None,
+    *,
+    backbone: str | None = None,
+    preprocessing: dict[str, Any] | Preprocessing | str | None = None,
+    sha256: str | None = None,
+    weights: str | None = None,
+    network: custom.Network | None = None,
+    network_args: dict[str, Any] | None = None,
+    head: str | os.PathLike[str] | dict[str, Any] | None = None,
+    stem: str | None = None,
+    images: normalisation.Images | None = None,
+) -> Classifier:
+    """A model in eval mode. No code is run but that which `network` names.
+
+    Args:
+        path: A file, a folder, a URL, the name of a timm or Hugging Face model, or a module from normalised images to
+            logits, which is copied.
+        format: One of `FORMATS`; needed only where the keys leave a doubt.
+        backbone: The name of the backbone that a plain state dict belongs to.
+        preprocessing: The fields of `Preprocessing` that differ from the format's, or "auto" to choose the
+            normalisation from `images`. In a dict, `mean="auto"` does that too, and `check=False` turns off the checks.
+        sha256: The file's checksum.
+        weights: Which copy of the weights to read from a file that has several, such as "ema".
+        network: Your own network, as "nets.py:NAME", or as a function or class that builds it.
+        network_args: The arguments of `network`, or of `backbone`.
+        head: The last layer, where the file leaves a doubt: its file, name or kind, or a dict of `file`, `name`,
+            `kind` and `scale`.
+        stem: A ResNet's stem, one of `backbones.STEMS`.
+        images: Some of the training images, against which the normalisation is ranked and checked: PIL images, uint8
+            (N, 3, S, S), or a function from a `Preprocessing` to such a tensor.
+
+    Example:
+        >>> module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 32), nn.ReLU(), nn.Linear(32, 5))
+        >>> model = load_classifier(module, preprocessing={"size": 8, "mean": (0, 0, 0), "std": (1, 1, 1)})
+        >>> model(torch.zeros(2, 3, 8, 8, dtype=torch.uint8)).features.shape
+        torch.Size([2, 32])
+    """
+    request = Request(
+        format=_known_format(format),
+        backbone=backbone and backbones.canonical_name(backbone),
+        weights=weights,
+        head=HeadChoice.parse(head),
+        stem=stem and stem.strip().lower(),
+        network_args=dict(network_args or {}),
+        **_preprocessing_fields(preprocessing),
+    )
+    if isinstance(path, Classifier):
+        request.refuse_others("A Classifier has its own backbone and preprocessing")
+        return path.eval()
+    source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path), network is not None)
+    content = None if isinstance(path, nn.Module) else _open(source, sha256)
+    shown = public_url(source) if weightfiles.is_url(source) else source
+    try:
+        if request.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
+            return _read_own(content, request, network)
+        with torch.random.fork_rng(devices=[]):  # building draws initial weights
+            reading = read_foreign(source, content, request, path if isinstance(path, nn.Module) else network)
+        found = normalisation.settle(reading, request, images)
+    except InputError as error:
+        raise InputError(f"{shown}: {error}") from error
+    if content is None and backbones.is_timms(source):
+        shown = f"timm's pretrained {source}"
+    model = reading.classifier
+    classes = (
+        model.provenance.classes
+        or stored_classes(request.head.read_file(), model.num_classes)
+        or stored_classes(content, model.num_classes)
+    )
+    return with_provenance(model, method=reading.method, source=shown, classes=classes, evidence=found).eval()
+
+
+def _known_format(format: str | None) -> str | None:
+    format = format and format.strip().lower()
+    if format and format not in FORMATS:
+        raise unknown("checkpoint format", format, FORMATS)
+    return format or None
+
+
+def _preprocessing_fields(preprocessing: dict[str, Any] | Preprocessing | str | None) -> dict[str, Any]:
+    """The fields of a Request that `preprocessing` gives. Its values are checked before any file is read."""
+    if isinstance(preprocessing, str):
+        require(
+            preprocessing.strip().lower() == "auto",
+            f"--preprocessing is auto, or such as '{{mean: [...], std: [...], size: 32}}'; not '{preprocessing}'",
+        )
+        return {"auto": True}
+    given = dict(vars(preprocessing) if isinstance(preprocessing, Preprocessing) else preprocessing or {})
+    check = given.pop("check", True)
+    require(isinstance(check, bool), f"check must be true or false, not {check!r}")
+    automatic = [key for key in ("mean", "std") if isinstance(given.get(key), str) and given[key].lower() == "auto"]
+    overrides = {key: value for key, value in given.items() if key not in automatic}
+    require(not automatic or not {"mean", "std"} & overrides.keys(), "auto chooses mean and std together")
+    Preprocessing(8).changed(overrides)
+    return {"overrides": overrides, "auto": bool(automatic), "check": check}
+
+
+def _locate(source: str, has_network: bool) -> str:
+    """A URL, the path of a file or of a transformers folder, or a model's canonical name."""
+    if weightfiles.is_url(source):
+        return source
+    path = Path(source).expanduser()
+    if not path.exists():
+        name = backbones.canonical_name(source)
+        is_path = source.lower().endswith(weightfiles.SUFFIXES) or (Path(name).parent.is_dir() and "/" in name)
+        is_name = backbones.is_timms(name) or hub.is_hub_name(name) or source.startswith("timm:")
+        return name if is_name and not is_path else str(path)
+    folder = path.parent if path.name in weightfiles.HUB_NAMES else path
+    if not has_network and _is_transformers_folder(folder):
+        return str(folder)
+    return str(weightfiles.file_in(path) if path.is_dir() else path)
+
+
+def _is_transformers_folder(folder: Path) -> bool:
+    names = [*weightfiles.HUB_NAMES, *(f"{name}.index.json" for name in weightfiles.HUB_NAMES)]  # whole, or in shards
+    is_hub_layout = (folder / "config.json").is_file() and any((folder / name).is_file() for name in names)
+    return is_hub_layout and hub.is_transformers(hub.read_config(str(folder)))
+
+
+def _open(source: str, sha256: str | None) -> Any:
+    """What a file holds, or None for a model that its own library has to load."""
+    if weightfiles.is_url(source):
+        return weightfiles.download_weights(source, sha256)
+    path = Path(source)
+    is_name = not path.exists() and not source.lower().endswith(weightfiles.SUFFIXES)
+    if is_name and (backbones.is_timms(source) or (hub.is_hub_name(source) and not path.parent.is_dir())):
+        require(not sha256, f"--sha256 is for a file, and {source} is a model's name")
+        return None
+    if sha256 and path.exists():
+        weightfiles.check_sha256(weightfiles.file_in(path) if path.is_dir() else path, sha256)
+    return None if path.is_dir() else weightfiles.read_weights(path)
+
+
+def _read_own(content: Any, request: Request, network: custom.Network | None) -> Classifier:
+    require(isinstance(content, dict) and {"ltood", "state_dict"} <= content.keys(), "it is not ltood's own checkpoint")
+    require(request.format in (None, "ltood"), f"it is ltood's own checkpoint, not {request.format}'s")
+    request.refuse_others("it records its own backbone and preprocessing", *(["network_args"] if network else []))
+    with torch.random.fork_rng(devices=[]):
+        classifier = classifier_from_entry(content["ltood"], network, request.network_args)
+    if content["ltood"]["format"] == 1 and "global_step" in content:
+        with_provenance(classifier, progress=Progress(steps=content["global_step"], planned_steps=None))
+    own = {key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)}
+    state.load_exactly(classifier, own)
+    return classifier.eval()

@@ -1,0 +1,111 @@
+"""Opening and downloading weight files. No code in a file is ever run."""
+
+import filecmp
+import hashlib
+import pickle
+import re
+import zipfile
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from ltood.checkpoints import unpickling
+from ltood.errors import InputError, require
+from ltood.files import cache_folder
+from ltood.runtime.downloads import download, public_url
+
+SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".param", ".tar", ".th", ".t7")
+HUB_NAMES = ("model.safetensors", "pytorch_model.bin")  # of the weights that a config.json beside them describes
+_MAX_ENTRIES = 10_000  # of a folder that is searched
+
+
+def read_weights(file: Path, name: str | None = None) -> Any:
+    """The tensors and plain values in a torch or safetensors file."""
+    name = name or str(file)
+    try:
+        with open(file, "rb") as stream:
+            start = stream.read(512)
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from error
+    require(start, f"{name} is empty; its download probably failed")
+    require(
+        not re.match(rb"(\xef\xbb\xbf)?\s*<(!|\?xml|html|head|body)", start, re.IGNORECASE),
+        f"{name} is an HTML page, not a checkpoint. The server sent an error, login or confirmation page "
+        "(Google Drive does): download the file in a browser.",
+    )
+    require(not start.startswith(b"version https://git-lfs"), f"{name} is a Git LFS pointer; run `git lfs pull`")
+    is_safetensors = start[8:9] == b"{"
+    require(is_safetensors or start.startswith((b"PK", b"\x80")), f"{name} is not a torch or safetensors file")
+    if start.startswith(b"PK") and not is_safetensors:
+        _check_archive(file, name)
+    try:
+        if is_safetensors:
+            return safetensors.torch.load_file(file)
+        return unpickling.load(file)
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL (\S+)", str(error))
+        raise InputError(
+            f"{name} holds a pickled Python object{f' ({kind[1]})' if kind else ''}, which could run code, so it "
+            "was not opened. Ask for a plain state dict: torch.save(model.state_dict(), file)."
+        ) from error
+    except Exception as error:  # a damaged file fails in many ways
+        raise InputError(f"{name} is cut off or damaged; download it again ({type(error).__name__})") from error
+
+
+def file_in(folder: Path) -> Path:
+    """The checkpoint in a folder: a run's model.ckpt, or the only weight file at any depth."""
+    if (folder / "model.ckpt").is_file():
+        return folder / "model.ckpt"
+    for name in HUB_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    found = _weight_files(folder.iterdir()) or _weight_files(islice(folder.rglob("*"), _MAX_ENTRIES))
+    require(found, f"{folder} holds no checkpoint: no model.ckpt, and no other file that ends in {', '.join(SUFFIXES)}")
+    # timm keeps its last and its best weights under several names.
+    if all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
+        return found[0]
+    names = [str(file.relative_to(folder)) for file in found]
+    best = next((file for file in found if "best" in file.name), found[-1])
+    raise InputError(
+        f"{folder} holds {len(found)} checkpoints ({', '.join(names[:8])}). Name one, as with --checkpoint {best}"
+    )
+
+
+def _weight_files(paths: Iterable[Path]) -> list[Path]:
+    return sorted(
+        path for path in paths if path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and path.is_file()
+    )
+
+
+def _check_archive(file: Path, name: str) -> None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = [Path(member).name for member in archive.namelist()]
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{name} is cut off or damaged; download it again") from error
+    require("data.pkl" in members, f"{name} is a zip archive; unpack it and name the checkpoint inside")
+    require("constants.pkl" not in members, f"{name} is a TorchScript program, which is code; give a state dict")
+
+
+def check_sha256(file: Path, expected: str) -> None:
+    with open(file, "rb") as stream:
+        found = hashlib.file_digest(stream, "sha256").hexdigest()
+    require(found == expected.strip().lower(), f"{file} has the SHA-256 checksum {found}, not {expected}")
+
+
+def is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def download_weights(url: str, sha256: str | None) -> Any:
+    """Through the cache. Only a whole file that opens as weights stays there."""
+    file = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:24]
+    download(url, file, sha256 and f"sha256:{sha256.strip()}")
+    try:
+        return read_weights(file, public_url(url))
+    except InputError:
+        file.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,1 @@
+"""One numbering of the classes, for every set and the model."""

@@ -1,0 +1,1 @@
+"""Each image's identity, and the rule that no image plays two roles."""

@@ -1,0 +1,189 @@
+"""Batches of uint8 images: shuffled ones for training, and ordered, unaugmented ones for evaluation."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltood.data.duplicates.identity import pixel_digest
+from ltood.data.images import ImageSet
+from ltood.data.loading import resident
+from ltood.data.loading.streaming import DownscaledImages, in_workers, random_resized_crops
+from ltood.data.preprocessing import Preprocessing
+
+
+class Batch(NamedTuple):
+    """One device's share of a step. Views and `aux` are uint8 (N, 3, S, S), to be augmented."""
+
+    views: list[Tensor]
+    labels: Tensor
+    aux: Tensor | None
+    cropped: bool  # the loader has already made the random crops
+
+
+class Needs(NamedTuple):
+    """What a step wants: how many views of each image, and how many auxiliary images for each.
+
+    A method that wants no view reads the training images itself.
+    """
+
+    views: int = 1
+    aux: int = 0
+
+
+@dataclass
+class TrainLoader:
+    """Every batch is a function of (seed, epoch, batch number, rank), so a run can resume anywhere.
+
+    `position` gives the epoch and the first batch still to do. The global batch is the same for any
+    number of devices; an incomplete last one is dropped.
+    """
+
+    train: ImageSet
+    aux: ImageSet | None
+    preprocessing: Preprocessing
+    batch_size: int
+    position: Callable[[], tuple[int, int]]
+    needs: Callable[[int, int], Needs] = lambda epoch, batch: Needs()
+    seed: int = 0
+    rank: int = 0
+    world: int = 1
+    device: torch.device | str = "cpu"
+    workers: int = 0
+    cache_bytes: float = 0
+    min_area: float = 0.2
+
+    def __post_init__(self) -> None:
+        self.sets = [self.train] if self.aux is None else [self.train, self.aux]
+        self.streams = not all(resident.is_small(images, self.preprocessing) for images in self.sets)
+        self.stores: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self.train) // self.batch_size
+
+    # These tell Lightning that the loader resumes in mid-epoch; its place comes from `position`.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator: Lightning makes the iterator before it has restored the epoch.
+        epoch, first = self.position()
+        needs = [self.needs(epoch, batch) for batch in range(len(self))]
+        orders = [self._order(len(self.train), self.batch_size, [self.seed, epoch, 0])]
+        if self.aux is not None:
+            size = self.batch_size * max(1, *(need.aux for need in needs))
+            orders.append(self._order(len(self.aux), size, [self.seed, epoch, 1]))
+        yield from (self._streamed if self.streams else self._resident)(epoch, first, needs, orders)
+
+    def _order(self, count: int, size: int, seed: list[int]) -> np.ndarray:
+        """This rank's indices, (batches, size / world). A small auxiliary set goes round again."""
+        order = np.resize(np.random.default_rng(seed).permutation(count), len(self) * size)
+        return order.reshape(len(self), self.world, -1)[:, self.rank]
+
+    def _resident(self, epoch: int, first: int, needs: list[Needs], orders: list[np.ndarray]) -> Iterator[Batch]:
+        if not self.stores:
+            self.stores = [resident.pixels(s, self.preprocessing).to(self.device) for s in self.sets]
+        labels = torch.as_tensor(self.train.labels[orders[0]], device=self.device)
+        indices = [torch.as_tensor(order, device=self.device) for order in orders]
+        for i in range(first, len(self)):
+            images = self.stores[0].index_select(0, indices[0][i]).permute(0, 3, 1, 2)
+            aux = None
+            if needs[i].aux:
+                chosen = indices[1][i, : needs[i].aux * len(images)]
+                aux = self.stores[1].index_select(0, chosen).permute(0, 3, 1, 2)
+            yield Batch([images] * needs[i].views, labels[i], aux, cropped=False)
+
+    def _streamed(self, epoch: int, first: int, needs: list[Needs], orders: list[np.ndarray]) -> Iterator[Batch]:
+        if not self.stores:
+            per_image = self.cache_bytes / sum(map(len, self.sets))
+            side = self.preprocessing.side
+            self.stores = [DownscaledImages(s, side, per_image * len(s)) for s in self.sets]
+
+        def crops(store: DownscaledImages, indices: np.ndarray, views: int, rng: Any) -> list[Tensor]:
+            size = self.preprocessing.size
+            each = [random_resized_crops(store[int(i)], size, self.min_area, views, rng) for i in indices]
+            return [torch.stack(view).permute(0, 3, 1, 2) for view in zip(*each, strict=True)]
+
+        def build(i: int) -> Batch:
+            rng = np.random.default_rng([self.seed, epoch, 2, i, self.rank])
+            chosen = orders[0][i]
+            views = crops(self.stores[0], chosen, needs[i].views, rng)
+            aux = None
+            if needs[i].aux:
+                [aux] = crops(self.stores[1], orders[1][i, : needs[i].aux * len(chosen)], 1, rng)
+            return Batch(views, torch.as_tensor(self.train.labels[chosen]), aux, cropped=True)
+
+        yield from in_workers(build, range(first, len(self)), self.workers, _is_cuda(self.device))
+
+
+def _is_cuda(device: torch.device | str) -> bool:
+    return torch.device(device).type == "cuda"
+
+
+def eval_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
+    """On a CPU, small enough for the activations to stay in its cache."""
+    pixels = 1 << 22 if device.type == "cuda" else 1 << 16
+    return min(max(pixels // preprocessing.size**2, 8), 1024)
+
+
+class EvalBatch(NamedTuple):
+    """Unaugmented images. A process that has run out of them gets an empty batch."""
+
+    images: Tensor  # uint8 (N, 3, S, S), on the device
+    labels: Tensor
+    digests: Tensor  # each image's identity, a by-product of decoding it
+
+
+@dataclass
+class EvalLoader:
+    """One process's share of a set, in order, with no image twice.
+
+    A share is whole batches, so that an image is in the same batch for any number of processes.
+    """
+
+    images: ImageSet
+    preprocessing: Preprocessing
+    device: torch.device
+    workers: int = 0
+    rank: int = 0
+    world: int = 1
+
+    def __post_init__(self) -> None:
+        self.batch_size = eval_batch_size(self.preprocessing, self.device)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.images) / self.batch_size / self.world)
+
+    @property
+    def share(self) -> range:
+        """The indices of this process's images."""
+        length = len(self) * self.batch_size
+        return range(len(self.images))[self.rank * length : (self.rank + 1) * length]
+
+    def __iter__(self) -> Iterator[EvalBatch]:
+        spans = [self.share[i * self.batch_size : (i + 1) * self.batch_size] for i in range(len(self))]
+        is_cuda = _is_cuda(self.device)
+        workers = self.workers if self.images.crops is None else 0
+        for crops, labels, digests in in_workers(self._read, spans, workers, is_cuda):
+            images = crops.to(self.device, non_blocking=is_cuda).permute(0, 3, 1, 2)
+            yield EvalBatch(images, labels, digests)
+
+    def _read(self, span: range) -> tuple[Tensor, Tensor, Tensor]:
+        part = self.images.take(slice(span.start, span.stop))
+        if part.crops is not None:
+            return torch.tensor(part.crops), torch.tensor(part.labels), torch.tensor(part.digests)
+        size = self.preprocessing.size
+        crops = np.empty((len(part), size, size, 3), dtype=np.uint8)
+        digests = np.empty(len(part), dtype=np.int64)
+        for index in range(len(part)):
+            image = part.open(index)
+            crops[index] = self.preprocessing.crop(image)
+            digests[index] = pixel_digest(image)
+        return torch.from_numpy(crops), torch.tensor(part.labels), torch.from_numpy(digests)

@@ -1,0 +1,1 @@
+"""The readers of folders, tables, lists, arrays and standard sets."""

@@ -1,0 +1,1 @@
+"""The built-in detectors. Every file here is imported, and so registered, by `ltood.detectors`."""

@@ -1,0 +1,108 @@
+"""ltood's own detector: three scores from the last layer, plus an alarm from the middle of the network."""
+
+import torch
+from torch import Tensor
+
+from ltood.detectors.base import Detector
+from ltood.detectors.errors import need
+from ltood.detectors.linalg import energy, squared_distances, unit
+from ltood.detectors.registry import register_detector
+from ltood.detectors.scores.left_out import hpm_metric, left_out, log_distance, standardisation
+from ltood.detectors.training import Training
+from ltood.errors import require
+
+RIDGE = 1.0  # relative to the mean variance, as in `hpm`
+MIDLEVEL_RIDGE = 0.01
+PRIOR_IMAGES = 20  # a class's own statistics are mixed with this many images' worth of the overall ones
+
+
+@register_detector
+class Fusion(Detector):
+    """`std(std(log hpm) + energy_weight std(energy) + cosine_weight std(log(1 - cos))) + midlevel_weight alarm`.
+
+    `std` standardises over the training images, each left out of its own fit. `cos` is the largest cosine to a class
+    mean in HPM's metric, about the mean of those means.
+
+    The last layer tells classes apart but discards texture, which gives far OOD away; the middle keeps texture but is
+    mere noise on near OOD. So the middle counts only where it is unusual: `alarm = max(std(log hpm_mid) - margin, 0)`.
+    With `by_class`, that `std` is a class's own, or a known class that looks like a texture would set the alarm off.
+    It is averaged over three guesses at the class: the head's, `hpm`'s and `hpm_mid`'s.
+    """
+
+    name = "fusion"
+    sweep = {"energy_weight": (0.0, 0.3, 0.6), "cosine_weight": (0.0, 1.0), "midlevel_weight": (0.5, 1.0, 2.0)}
+    energy_weight: float = 0.3
+    midlevel_weight: float = 1.0
+    margin: float = 0.75
+    cosine_weight: float = 1.0
+    by_class: bool = True
+
+    @property
+    def reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("features", "logits", "midlevel") if self.midlevel_weight else ("features", "logits")
+
+    def check(self) -> None:
+        weights = (self.energy_weight, self.cosine_weight, self.midlevel_weight)
+        require(min(weights) >= 0, "the weights cannot be negative")
+
+    def learn(self, training: Training) -> None:
+        need(
+            training.has_output("midlevel") or not self.midlevel_weight,
+            "it needs mid-level features (the `midlevel` output); set midlevel_weight to 0 to do without them",
+        )
+        logits = training.logits
+        statistics = training.statistics(on_sphere=True)
+        self.whiten, self.centres = hpm_metric(statistics, RIDGE)
+        distances, cosines = left_out(statistics, self.whiten, self.centres)
+        columns = [log_distance(distances), energy(logits)]
+        if self.midlevel_weight:
+            middle = training.statistics(on_sphere=True, of="midlevel")
+            self.mid_whiten, self.mid_centres = hpm_metric(middle, MIDLEVEL_RIDGE)
+            columns.append(log_distance(left_out(middle, self.mid_whiten, self.mid_centres)[0]))
+
+        usable = statistics.counts[statistics.index] > 1  # left out, the image of a one-image class has no class
+        terms = torch.stack(columns, 1)[usable]
+        angles = _log_angle(cosines[usable])
+        self.mean, self.scale = standardisation(terms)
+        self.cosine_mean, self.cosine_scale = standardisation(angles)
+        z = (terms - self.mean) * self.scale
+        blend = z[:, 0] + self.energy_weight * z[:, 1]
+        self.spread = (blend + self.cosine_weight * (angles - self.cosine_mean) * self.cosine_scale).std()
+        need(self.spread > 1e-6, "the training images all score the same")
+        if self.midlevel_weight and self.by_class:
+            require(training.labels.max() < logits.shape[1], "A label is outside the logits")
+            self.classes = statistics.classes
+            self.class_mean, self.class_deviation = _by_class(z[:, 2], training.labels[usable], logits.shape[1])
+
+    def forward(self, features: Tensor, logits: Tensor, midlevel: Tensor | None = None) -> Tensor:
+        whitened = unit(features.double()) @ self.whiten
+        distance, nearest = squared_distances(whitened, self.centres).min(1)
+        blend = self._standard(0, log_distance(distance))
+        blend = blend + self.energy_weight * self._standard(1, energy(logits))
+        if self.cosine_weight:
+            origin = self.centres.mean(0)
+            cosines = (unit(whitened - origin) @ unit(self.centres - origin).T).amax(1)
+            blend = blend + self.cosine_weight * (_log_angle(cosines) - self.cosine_mean) * self.cosine_scale
+        if midlevel is None or not self.midlevel_weight:
+            return blend / self.spread
+        distance, mid_nearest = squared_distances(unit(midlevel.double()) @ self.mid_whiten, self.mid_centres).min(1)
+        middle = self._standard(2, log_distance(distance))
+        if self.by_class:
+            guesses = torch.stack([logits.argmax(1), self.classes[nearest], self.classes[mid_nearest]])
+            middle = ((middle - self.class_mean[guesses]) / self.class_deviation[guesses]).mean(0)
+        return blend / self.spread + self.midlevel_weight * (middle - self.margin).clamp(min=0)
+
+    def _standard(self, column: int, values: Tensor) -> Tensor:
+        return (values - self.mean[column]) * self.scale[column]
+
+
+def _log_angle(cosines: Tensor) -> Tensor:
+    return (1 - cosines).clamp(min=1e-6).log()
+
+
+def _by_class(z: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of standardised values in each class, drawn towards 0 and 1 where it is small."""
+    counts = torch.bincount(labels, minlength=classes) + PRIOR_IMAGES
+    mean = z.new_zeros(classes).index_add_(0, labels, z) / counts
+    squares = z.new_full((classes,), PRIOR_IMAGES).index_add_(0, labels, (z - mean[labels]).square())
+    return mean, (squares / counts).sqrt()

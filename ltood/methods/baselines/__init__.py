@@ -1,0 +1,1 @@
+"""Published methods that ltood compares with, one in each file."""

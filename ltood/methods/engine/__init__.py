@@ -1,0 +1,1 @@
+"""What runs a method: optimisers, CUDA graphs, and the checks of a Trainer."""

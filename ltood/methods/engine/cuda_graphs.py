@@ -1,0 +1,87 @@
+"""Training steps as CUDA graphs. On small images a GPU otherwise waits for Python to launch each of 400 kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from ltood.data.loading.resident import MAX_SIDE
+from ltood.errors import require
+from ltood.methods.engine.trainer_settings import class_path_of
+from ltood.models.networks import NETWORKS
+from ltood.settings import only_watches
+
+
+class Replay:
+    """Runs `function(*inputs)` once for each new `key`, records it the second time, and from then on replays that.
+
+    A replay repeats the kernels, with new inputs and new random numbers, and runs none of the function's Python. So
+    `key` must hold whatever else that Python depends on. Each replay overwrites the outputs of the one before.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._key: Any = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: list[Tensor] = []
+        self._outputs: Any = None
+
+    def __call__(self, function: Callable[..., Any], key: Any, inputs: Sequence[Tensor]) -> Any:
+        key = (key, [tensor.shape for tensor in inputs])
+        if key != self._key:
+            self._key, self._graph, self._outputs = key, None, None
+            return self._warm_up(function, inputs)
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            self._inputs = [tensor.clone() for tensor in inputs]
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._outputs = function(*self._inputs)
+        torch._foreach_copy_(self._inputs, list(inputs))
+        self._graph.replay()
+        return self._outputs
+
+    def _warm_up(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        """cuDNN and cuBLAS set themselves up for the recording's stream, which they cannot do while it records."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            outputs = function(*inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return outputs
+
+
+def uses_graphs(method: Any, trainer: Any) -> bool:
+    """What `model.cuda_graph` comes to. Unset, it holds only where all the code in a step is known to allow it."""
+    require_possible_graphs(method, trainer)
+    if method.cuda_graph is not None or _obstacle(method, trainer):
+        return bool(method.cuda_graph)
+    return (
+        method.preprocessing.size <= MAX_SIDE  # larger images keep a GPU busy, and a graph would hold their memory
+        and method.needs(0, 0).views > 0
+        and class_path_of(method).startswith("ltood.methods.")
+        and (method.backbone in NETWORKS or type(method.classifier.backbone) is timm.models.ResNet)
+        and all(only_watches(class_path_of(callback)) for callback in trainer.callbacks)
+        and not _has_hooks(method)
+    )
+
+
+def require_possible_graphs(method: Any, trainer: Any) -> None:
+    obstacle = _obstacle(method, trainer)
+    require(not (method.cuda_graph and obstacle), f"model.cuda_graph {obstacle}; leave it unset")
+
+
+def _obstacle(method: Any, trainer: Any) -> str | None:
+    if trainer.strategy.root_device.type != "cuda" or trainer.world_size > 1:
+        return "needs training on one GPU"
+    if trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed":
+        return "works with neither accumulate_grad_batches nor 16-mixed, which change the backward pass"
+    if method.compile_mode or trainer._detect_anomaly:
+        return "works with neither model.compile nor detect_anomaly"
+    return None
+
+
+def _has_hooks(model: nn.Module) -> bool:
+    """Such as those of `wandb.watch`. A replay would not call them."""
+    on_modules = (m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules())
+    return any(on_modules) or any(parameter._backward_hooks for parameter in model.parameters())

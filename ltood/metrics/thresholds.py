@@ -1,0 +1,94 @@
+"""Accept or reject: a threshold from held-out ID images, and the rates that it gives."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ltood.data.splitting.longtail import shot_groups
+from ltood.errors import require
+from ltood.results import OperatingPoint, RejectedClass
+
+WORST_CLASSES = 5
+
+
+def require_keep(keep: float) -> None:
+    require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
+
+
+def threshold_for(held_out: np.ndarray, keep: float) -> float:
+    """Images that score above this are rejected.
+
+    Of n held-out scores it is the ceil((n + 1) keep)-th smallest, so that a new ID image is kept with
+    at least that chance. With too few images for that, it is their largest.
+
+    >>> threshold_for(np.arange(1.0, 40), keep=95)
+    38.0
+    """
+    require_keep(keep)
+    return float(np.sort(held_out)[min(math.ceil(round((len(held_out) + 1) * keep / 100, 9)), len(held_out)) - 1])
+
+
+def p_values(sorted_held_out: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """`(1 + held-out scores that are at least as high) / (n + 1)`. For a new ID image it is at most p with chance p.
+
+    >>> p_values(np.array([1.0, 2, 3]), np.array([0.0, 3, 9])).tolist()
+    [1.0, 0.5, 0.25]
+    """
+    count = len(sorted_held_out)
+    return (1 + count - np.searchsorted(sorted_held_out, scores, "left")) / (count + 1)
+
+
+def calibration_half(labels: np.ndarray) -> np.ndarray:
+    """A mask of every other test image, class by class. It stands in where there is no `val`."""
+    mask = np.zeros(len(labels), dtype=bool)
+    mask[np.argsort(labels, kind="stable")[::2]] = True
+    return mask
+
+
+@dataclass
+class Scores:
+    """One detector's score for every image, and what is needed to read them."""
+
+    test: np.ndarray
+    ood: dict[str, np.ndarray]
+    calibration: np.ndarray
+    labels: np.ndarray
+    ood_labels: dict[str, np.ndarray]  # -1, except for the images that count as ID (SC-OOD)
+    rated: np.ndarray  # the test images that took no part in the calibration
+    counts: np.ndarray
+
+    def sides(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For one OOD set: the ID scores, their labels, and the OOD scores."""
+        moved, scores = self.ood_labels[name] >= 0, self.ood[name]
+        labels = np.concatenate([self.labels, self.ood_labels[name][moved]])
+        return np.concatenate([self.test, scores[moved]]), labels, scores[~moved]
+
+    def outliers(self) -> dict[str, np.ndarray]:
+        return {name: scores[self.ood_labels[name] < 0] for name, scores in self.ood.items()}
+
+    def rejected_by_class(self, threshold: float) -> list[RejectedClass]:
+        """For each class that has rated test images, the share of them above the threshold."""
+        labels = self.labels[self.rated]
+        images, rejected = np.bincount(labels), np.bincount(labels, self.test[self.rated] > threshold)
+        return [
+            RejectedClass(label=label, rejected=100 * float(rejected[label] / images[label]), images=int(images[label]))
+            for label in np.flatnonzero(images).tolist()
+        ]
+
+    def worst_classes(self, threshold: float) -> list[RejectedClass]:
+        by_class = [row for row in self.rejected_by_class(threshold) if row["rejected"]]
+        return sorted(by_class, key=lambda row: (-row["rejected"], -row["images"]))[:WORST_CLASSES]
+
+    def operating_point(self, keep: float) -> OperatingPoint:
+        value = threshold_for(self.calibration, keep)
+        rejected, labels = self.test[self.rated] > value, self.labels[self.rated]
+        groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in shot_groups(self.counts).items()}
+        recall = {name: 100 * float(np.mean(scores > value)) for name, scores in self.outliers().items()}
+        return {
+            "keep": keep,
+            "value": value,
+            "id_rejected": {k: 100 * float(rejected[m].mean()) if m.any() else None for k, m in groups.items()},
+            "worst_classes": self.worst_classes(value),
+            "ood_recall": {"mean": float(np.mean(list(recall.values()))) if recall else None, "sets": recall},
+        }

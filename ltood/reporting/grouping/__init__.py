@@ -1,0 +1,1 @@
+"""Finished runs as rows, sorted into those that compare and those that are seeds."""

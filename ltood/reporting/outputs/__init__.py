@@ -1,0 +1,1 @@
+"""The views: terminal, HTML, files for a paper, and W&B."""

@@ -1,0 +1,143 @@
+"""A method's AUROC as its training budget grows.
+
+LES always rewards stopping early. A curve shows what a given AUROC costs, and what a given cost buys.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ltood.reporting.grouping import naming
+from ltood.reporting.grouping.comparison import Comparison, SeedGroup, Spread
+from ltood.reporting.tables.cells import MISSING, Cell, Table, number
+from ltood.results import stopped_early
+
+BUDGET = ("trainer.max_epochs", "trainer.max_steps")
+COLUMNS = 3
+
+
+class Point(NamedTuple):
+    cost: Spread  # in device-seconds
+    auroc: Spread
+    is_stated: bool
+
+
+class Curve(NamedTuple):
+    """Between two budgets, AUROC is taken to be linear in the logarithm of the cost. Nothing is extrapolated."""
+
+    name: str
+    points: list[Point]  # the cheapest first
+
+    @property
+    def costs(self) -> list[float]:
+        return [point.cost.mean for point in self.points]
+
+    @property
+    def aurocs(self) -> list[float]:
+        return [point.auroc.mean for point in self.points]
+
+    def auroc_at(self, cost: float) -> float | None:
+        if not self.costs[0] <= cost <= self.costs[-1]:
+            return None
+        return float(np.interp(np.log(cost), np.log(self.costs), self.aurocs))
+
+    def cost_of(self, auroc: float) -> float | None:
+        """Where the curve first reaches `auroc`. If it starts above it, its first cost, which is an upper bound."""
+        reached = next((place for place, value in enumerate(self.aurocs) if value >= auroc), None)
+        if reached is None:
+            return None
+        stretch = slice(max(reached - 1, 0), reached + 1)
+        return float(np.exp(np.interp(auroc, self.aurocs[stretch], np.log(self.costs[stretch]))))
+
+
+def _budget(group: SeedGroup) -> Hashable:
+    return tuple((group.first.results["settings"] or {}).get(key) for key in BUDGET)
+
+
+def _beside_budget(group: SeedGroup) -> dict[str, Any]:
+    return {key: value for key, value in (group.first.results["settings"] or {}).items() if key not in BUDGET}
+
+
+def _lines(groups: Sequence[SeedGroup]) -> list[list[SeedGroup]]:
+    """A method with one group at each budget is one line, even if each budget has its own learning rate.
+
+    Otherwise groups are joined where they differ in nothing but their budget.
+    """
+    by_method: dict[Hashable, list[SeedGroup]] = defaultdict(list)
+    for group in groups:
+        results = group.first.results
+        stands_alone = not results["settings"] or stopped_early(results["progress"])
+        by_method[group if stands_alone else results["method"]].append(group)
+    lines = []
+    for family in by_method.values():
+        by_settings = defaultdict(list)
+        for group in family:
+            by_settings[naming.show_value(_beside_budget(group))].append(group)
+        for line in [family] if _has_each_budget_once(family) else by_settings.values():
+            lines += [line] if _has_each_budget_once(line) else [[group] for group in line]
+    return lines
+
+
+def _has_each_budget_once(groups: Sequence[SeedGroup]) -> bool:
+    return len({_budget(group) for group in groups}) == len(groups)
+
+
+def cost_curves(groups: Sequence[SeedGroup]) -> list[Curve]:
+    """For groups that were timed on the same hardware."""
+    points = {
+        group: Point(cost, auroc, group.first.cost.get("stated", False))
+        for group in groups
+        if (cost := group.device_seconds) and (auroc := group.best_auroc)
+    }
+    lines = _lines(list(points))
+    methods = [(line[0].first.results["method"],) for line in lines]
+    names = naming.with_differences(methods, [_beside_budget(line[0]) or None for line in lines])
+    return [
+        Curve(
+            naming.spell(name) if len(line) > 1 else line[0].name,
+            sorted((points[group] for group in line), key=lambda point: point.cost.mean),
+        )
+        for name, line in zip(names, lines, strict=True)
+    ]
+
+
+def curve_tables(comparison: Comparison) -> list[Table]:
+    """One for each kind of hardware on which a method has several budgets."""
+    tables = []
+    for hardware, groups in comparison.by_hardware().items():
+        if curves := [curve for curve in cost_curves(groups) if len(curve.points) > 1]:
+            tables.append(_curve_table(curves, hardware))
+    return tables
+
+
+def _curve_table(curves: list[Curve], hardware: str) -> Table:
+    # Where the curves' costs overlap, every method has a figure. If they do not, the columns span the gap.
+    ends = max(curve.costs[0] for curve in curves), min(curve.costs[-1] for curve in curves)
+    costs = {f"at {cost:,.1f} s": cost for cost in sorted(np.geomspace(*ends, COLUMNS).tolist())}
+    peaks = [max(curve.aurocs) for curve in curves]
+    lowest = min(min(peaks), float(np.median([curve.aurocs[0] for curve in curves])))
+    targets = sorted(set(np.floor(np.linspace(lowest, max(peaks), COLUMNS)).tolist()))
+    header = [Cell("Method")]
+    header += [Cell("AUROC", remark=heading) for heading in costs]
+    header += [Cell("Seconds", remark=f"to AUROC {target:g}") for target in targets]
+    rows = [
+        [
+            Cell(curve.name, remark="stated cost" if any(point.is_stated for point in curve.points) else ""),
+            *(number(curve.auroc_at(cost)) for cost in costs.values()),
+            *(_cost_cell(curve, target) for target in targets),
+        ]
+        for curve in curves
+    ]
+    caption = (
+        "The best of the paper's six scores at equal cost, and the cost of reaching it, in device-seconds on "
+        f"{hardware}. Figures between two budgets are interpolated on a logarithmic cost axis. "
+        f"{MISSING} marks what lies beyond a method's budgets, and ≤ what its smallest budget already exceeds."
+    )
+    return Table(caption, header, rows)
+
+
+def _cost_cell(curve: Curve, target: float) -> Cell:
+    cell = number(curve.cost_of(target), 1)
+    return Cell(f"≤ {cell.value}") if curve.aurocs[0] > target else cell

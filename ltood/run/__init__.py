@@ -1,0 +1,1 @@
+"""A run's folder: writing it, locking it and opening it again."""

@@ -1,0 +1,131 @@
+"""A run's folder. No other module knows the names of its files. Reading one needs no torch."""
+
+import json
+import os
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ltood import files
+from ltood.errors import InputError, require
+from ltood.metrics.thresholds import Scores
+from ltood.results import FORMAT, Results
+from ltood.run import format1
+
+
+class RunFolder:
+    """Where a run's files lie, and their content. `results.json` is written last, and marks the run as finished."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.config_file = self.path / "config.yaml"
+        self.last_checkpoint = self.path / "last.ckpt"
+        self.model_file = self.path / "model.ckpt"
+        self.bank_file = self.path / "bank.npz"
+        self.scores_file = self.path / "scores.npz"
+        self.mistakes_file = self.path / "mistakes.json"
+        self.results_file = self.path / "results.json"
+        self.report_file = self.path / "report.html"
+        self.lock_file = self.path / ".lock"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def detector_file(self, label: str) -> Path:
+        return self.path / "detectors" / f"{label}.safetensors"
+
+    def split_file(self, name: str) -> Path:
+        return self.path / "splits" / f"{name.replace('/', '_')}.txt"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.results_file.exists()
+
+    def read_config(self) -> dict[str, Any] | None:
+        """The resolved config, as plain values. A run that was made from Python has none."""
+        if not self.config_file.exists():
+            return None
+        try:
+            config = yaml.safe_load(self.config_file.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise InputError(f"{self.config_file} cannot be read: {error}") from error
+        require(isinstance(config, dict), f"{self.config_file} is not a run's config")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        portable = {key: value for key, value in config.items() if key != "output"}
+        files.write(self.config_file, yaml.safe_dump(portable, sort_keys=False, allow_unicode=True))
+
+    @cached_property
+    def results(self) -> Results:
+        """In today's shape, whichever format the file has."""
+        require(self.is_finished, f"{self} is not a finished run: it has no {self.results_file.name}")
+        results = _read_json(self.results_file)
+        is_ours = isinstance(results, dict) and {"format", "detectors", "data", "accuracy"} <= results.keys()
+        require(is_ours, f"{self.results_file} is not ltood's results file")
+        require(results["format"] <= FORMAT, f"{self} has format {results['format']}, from a newer ltood; upgrade")
+        if results["format"] == 1:
+            return format1.upgraded_results(results, self._read_scores(results), self.read_config())
+        return results
+
+    def write_results(self, results: Results) -> None:
+        _write_json(self.results_file, results)
+        vars(self).pop("results", None)
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        """Each detector's score for every image."""
+        return self._read_scores(self.results)
+
+    def _read_scores(self, results: Results) -> dict[str, Scores]:
+        try:
+            with np.load(self.scores_file, allow_pickle=False) as stored:
+                return {
+                    label: Scores(
+                        test=stored[f"scores/{label}/test"],
+                        ood={name: stored[f"scores/{label}/ood/{name}"] for name in record["sets"]},
+                        calibration=stored[f"scores/{label}/calibration"],
+                        labels=stored["labels/test"],
+                        ood_labels={name: stored[f"labels/ood/{name}"] for name in record["sets"]},
+                        rated=stored["labels/rated"],
+                        counts=np.array(results["data"]["class_counts"]),
+                    )
+                    for label, record in results["detectors"].items()
+                }
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{self.scores_file} is missing or damaged ({error})") from error
+
+    def write_scores(self, by_detector: dict[str, Scores]) -> None:
+        first = next(iter(by_detector.values()))
+        arrays: dict[str, Any] = {"labels/test": first.labels, "labels/rated": first.rated}
+        arrays |= {f"labels/ood/{name}": labels for name, labels in first.ood_labels.items()}
+        for label, scores in by_detector.items():
+            arrays |= {f"scores/{label}/test": scores.test, f"scores/{label}/calibration": scores.calibration}
+            arrays |= {f"scores/{label}/ood/{name}": values for name, values in scores.ood.items()}
+        with files.atomic(self.scores_file) as file:
+            np.savez(file, **arrays)
+        vars(self).pop("scores", None)
+
+    def read_mistakes(self) -> dict[str, Any] | None:
+        """Thumbnails of the default detector's worst mistakes, unless making them failed."""
+        return _read_json(self.mistakes_file) if self.mistakes_file.exists() else None
+
+    def write_mistakes(self, mistakes: dict[str, Any]) -> None:
+        _write_json(self.mistakes_file, mistakes)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    files.write(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from error
