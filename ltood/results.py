@@ -86,6 +86,7 @@ class DetectorResults(TypedDict):
     ood_groups: dict[str, OODMetrics]
     shots: dict[str, ShotMetrics | None]
     threshold: OperatingPoint
+    code: NotRequired[str]  # a digest of a plug-in detector's code
 
 
 class DataRecord(TypedDict):
@@ -153,6 +154,7 @@ class Results(TypedDict):
     calibration: Calibration
     detectors: dict[str, DetectorResults]
     skipped: dict[str, str]
+    failed: NotRequired[dict[str, str]]  # the detectors that crashed, with the cause; they are not `skipped`
     warnings: list[str]
     data: DataRecord
     geometry: dict[str, Any] | None  # None if the diagnostics failed

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ltood.callbacks.cost import off_the_clock
-from ltood.checkpoints.load import write_torch
+from ltood.checkpoints.own import write_torch
 from ltood.checkpoints.weightfiles import read_weights
 from ltood.runtime import processes
 

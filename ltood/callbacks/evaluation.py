@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ltood.callbacks.cost import find_clock, off_the_clock
-from ltood.checkpoints.load import save_classifier, write_torch
+from ltood.checkpoints.own import save_classifier, write_torch
 from ltood.data.module import LongTailData
 from ltood.data.splitting.splits import Splits
 from ltood.detectors import DEFAULT, DetectorsConfig, parse_detectors

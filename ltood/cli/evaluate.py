@@ -12,7 +12,8 @@ from torch import Tensor
 from ltood.api.config.parser import RunCLI
 from ltood.api.job import lifecycle
 from ltood.api.job.trainer import hardware, make_fabric
-from ltood.checkpoints.load import load_classifier, save_classifier
+from ltood.checkpoints.load import load_classifier
+from ltood.checkpoints.own import save_classifier
 from ltood.cli.arguments import stated_cost
 from ltood.data.loading.loaders import EvalLoader
 from ltood.data.module import LongTailData

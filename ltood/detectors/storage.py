@@ -35,6 +35,11 @@ def save_detector(detector: Detector, path: str | os.PathLike[str], fitted_to: s
     Args:
         fitted_to: The id of the model whose outputs it was fitted to; by default the detector's own `fitted_to`.
     """
+    files.write(Path(path), detector_bytes(detector, fitted_to))
+
+
+def detector_bytes(detector: Detector, fitted_to: str | None = None) -> bytes:
+    """Return the content of the file that `save_detector` writes."""
     require(detector.width is not None, f"Fit {detector.name} before saving it")
     tensors: dict[str, Tensor] = {}
     try:
@@ -42,7 +47,7 @@ def save_detector(detector: Detector, path: str | os.PathLike[str], fitted_to: s
     except InputError as error:
         raise InputError(f"Detector {detector.name} cannot be saved: {error}") from error
     about |= {"format": FORMAT, "fitted_to": fitted_to or detector.fitted_to}
-    files.write(Path(path), safetensors.torch.save(tensors, {"ltood": json.dumps(about)}))
+    return safetensors.torch.save(tensors, {"ltood": json.dumps(about)})
 
 
 def _describe(module: nn.Module, fresh: nn.Module | None, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 
-from ltood.checkpoints import load
+from ltood.checkpoints import own
 from ltood.data.duplicates import identity
 from ltood.data.loading.augment import Augment
 from ltood.data.loading.loaders import Batch, EvalBatch, Needs
@@ -461,7 +461,7 @@ class Method(LightningModule):
     def rebuilding_entries(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights, for `load_classifier` and `load_from_checkpoint`."""
         return {
-            "ltood": load.entry(self.classifier),
+            "ltood": own.entry(self.classifier),
             "class_counts": self.counts.tolist(),
             "hyper_parameters": dict(self.hparams),
             "pytorch-lightning_version": lightning.__version__,
@@ -486,7 +486,7 @@ class Method(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require("ltood" in checkpoint, "This is no checkpoint of an ltood method; try `ltood.load_classifier`")
         if not hasattr(self, "classifier"):  # as in load_from_checkpoint
-            saved = load.classifier_from_entry(checkpoint["ltood"])
+            saved = own.classifier_from_entry(checkpoint["ltood"])
             self._adopt(saved, np.array(checkpoint.get("class_counts", [1] * saved.num_classes)))
             return
         provenance = Provenance(**checkpoint["ltood"]["provenance"])

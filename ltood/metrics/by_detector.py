@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ltood.data.splitting.longtail import GROUPS, shot_groups
+from ltood.data.splitting.longtail import GROUPS
 from ltood.metrics import metrics
 from ltood.metrics.thresholds import Scores
 
@@ -22,7 +22,7 @@ def detector_metrics(
         sets[name]["oscr"] = metrics.oscr(known, predicted[name] == labels, ood)  # type: ignore[index]
     point = scores.operating_point(keep)
     shots: dict[str, Any] = dict.fromkeys(GROUPS)
-    for group, mask in shot_groups(scores.counts).items():
+    for group, mask in scores.groups.items():
         if mask[scores.labels].any():
             pairs = [(known[mask[labels]], ood) for known, labels, ood in sides.values()]
             rows = ({"auroc": metrics.auroc(*pair), "fpr95": metrics.fpr95(*pair)} for pair in pairs)

@@ -1,7 +1,7 @@
 """Accept or reject: a threshold from held-out ID images, and the rates that it gives."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,25 @@ WORST_CLASSES = 5
 
 def require_keep(keep: float) -> None:
     require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
+
+
+def most_keep(count: int) -> float:
+    """Return the largest percentage that a threshold from so many held-out images can promise to keep.
+
+    >>> most_keep(19), most_keep(9)
+    (95.0, 90.0)
+    """
+    return 100 * count / (count + 1)
+
+
+def require_supported_keep(keep: float, count: int) -> None:
+    """Refuse a `keep` that a threshold from `count` held-out images cannot promise."""
+    require_keep(keep)
+    require(
+        keep <= most_keep(count),
+        f"Keeping {keep:g}% takes {math.ceil(round(keep / (100 - keep), 6)):,} held-out images, and there are "
+        f"{count:,}. They support a keep of at most {math.floor(100 * most_keep(count)) / 100:g}.",
+    )
 
 
 def threshold_for(held_out: np.ndarray, keep: float) -> float:
@@ -57,6 +76,10 @@ class Scores:
     ood_labels: dict[str, np.ndarray]  # -1, except for the images that count as ID (SC-OOD)
     rated: np.ndarray  # the test images that took no part in the calibration
     counts: np.ndarray
+    groups: dict[str, np.ndarray] = field(default_factory=dict)  # many, medium and few; by default from `counts`
+
+    def __post_init__(self) -> None:
+        self.groups = self.groups or shot_groups(self.counts)
 
     def sides(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For one OOD set: the ID scores, their labels, and the OOD scores."""
@@ -83,7 +106,7 @@ class Scores:
     def operating_point(self, keep: float) -> OperatingPoint:
         value = threshold_for(self.calibration, keep)
         rejected, labels = self.test[self.rated] > value, self.labels[self.rated]
-        groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in shot_groups(self.counts).items()}
+        groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in self.groups.items()}
         recall = {name: 100 * float(np.mean(scores > value)) for name, scores in self.outliers().items()}
         return {
             "keep": keep,

@@ -11,7 +11,7 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 import ltood
-from ltood.checkpoints.load import save_classifier
+from ltood.checkpoints.own import save_classifier
 from ltood.models.backbones import stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier
 from tests.models.networks import QUARTER, assert_gives, seasoned

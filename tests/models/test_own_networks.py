@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ltood
-from ltood.checkpoints.load import save_classifier
+from ltood.checkpoints.own import save_classifier
 from ltood.models import backbones
 from ltood.models.classifier import Architecture, Classifier
 from tests.models.networks import QUARTER, Cosine, NormedLinear, ResNet, assert_gives, load, seasoned

@@ -31,7 +31,7 @@ def name_of(network: Network) -> str:
 
 def build(network: Network, arguments: dict[str, Any]) -> nn.Module:
     """A new module, from `FILE:NAME`, `package.module:NAME`, a function or class, or a module to copy."""
-    factory = _import(network) if isinstance(network, str) else network
+    factory = factory_of(network) if isinstance(network, str) else network
     if isinstance(factory, nn.Module):
         require(not arguments, f"{name_of(network)} is a module that is already built, and takes no --network_args")
         module = _copy(factory)
@@ -42,7 +42,7 @@ def build(network: Network, arguments: dict[str, Any]) -> nn.Module:
     return module.cpu().float()
 
 
-def _import(network: str) -> Any:
+def factory_of(network: str) -> Any:
     place, _, name = network.strip().rpartition(":")
     require(place and name.isidentifier(), f"--network needs a file and a name, such as nets.py:MyNet, not '{network}'")
     if place.endswith(".py") or not all(part.isidentifier() for part in place.split(".")):

@@ -56,7 +56,7 @@ def _histograms(label: str, scores: Scores, threshold: float) -> Chart:
     outliers = np.concatenate([np.empty(0), *scores.outliers().values()])
     low, high = np.percentile(np.concatenate([scores.test, outliers]), [0.2, 99])
     edges = np.histogram_bin_edges([], 40, (min(low, threshold), max(high, threshold)))
-    groups = {name: scores.test[mask[scores.labels]] for name, mask in shot_groups(scores.counts).items()}
+    groups = {name: scores.test[mask[scores.labels]] for name, mask in scores.groups.items()}
     shown = [name for name in ("many", "few") if len(groups[name])] or ["medium"]
     series = [("OOD", outliers, GREY)] if len(outliers) else []
     series += [(f"{name}-shot ID", groups[name], GROUP_COLOURS[name]) for name in shown]

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ltood.data.splitting.longtail import shot_groups
 from ltood.metrics.thresholds import Scores
 from ltood.results import DetectorResults
 
@@ -49,7 +48,7 @@ def detector_rows(record: DetectorResults, scores: Scores, ood_groups: dict[str,
     for name, metrics in record["ood_groups"].items():
         images = sum(count for member, count in outliers.items() if ood_groups.get(member) == name)
         rows[Part("ood_groups", name)] = _row(len(scores.test), images, dict(metrics))
-    for name, classes in shot_groups(scores.counts).items():
+    for name, classes in scores.groups.items():
         if shot := record["shots"].get(name):
             rows[Part("shots", name)] = _row(int(np.sum(classes[scores.labels])), sum(outliers.values()), dict(shot))
     return rows

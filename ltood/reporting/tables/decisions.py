@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ltood.data.splitting.longtail import shot_groups
 from ltood.reporting.grouping.runs import Run, Scored
 from ltood.reporting.tables import sentences
 from ltood.reporting.tables.cells import Cell, Column, Table, from_columns, number, titles
@@ -20,7 +19,7 @@ def _rate_columns(scored: Scored, points: Sequence[OperatingPoint]) -> list[Colu
     scores = scored.scores
     labels = scores.labels[scores.rated]
     images = {"all": len(labels)}
-    images |= {group: int(np.sum(classes[labels])) for group, classes in shot_groups(scores.counts).items()}
+    images |= {group: int(np.sum(classes[labels])) for group, classes in scores.groups.items()}
     columns = []
     for group, count in images.items():
         title = Cell("ID rejected" if group == "all" else f"{group}-shot", remark=f"n={count:,}")
