@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ltood.checkpoints.foreign.custom import Network
 from ltood.data.images import THREADS
 from ltood.data.loading.loaders import eval_batch_size
 from ltood.errors import InputError
@@ -67,13 +68,13 @@ class Predictor:
 
     def __init__(
         self,
-        run: str | os.PathLike[str],
+        run: str | os.PathLike[str] | RunFolder,
         detector: str | None = None,
         keep: float | None = None,
         device: str | None = None,
-        network: str | None = None,
+        network: Network | None = None,
     ) -> None:
-        self.folder = RunFolder(run)
+        self.folder = run if isinstance(run, RunFolder) else RunFolder(os.path.expanduser(run))
         self.results = self.folder.results
         self.label = detector or self.results["default_detector"]
         self.detector = detector_of(self.folder, self.label)
