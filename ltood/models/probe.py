@@ -30,13 +30,25 @@ def probe_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.LBFGS:
     )
 
 
-def fit_probe(features: Tensor, labels: Tensor, classes: int, tau: float, decay: float) -> tuple[Tensor, Tensor]:
-    """The weight (K, d) and bias (K,) that minimise `probe_loss` on features (N, d) and labels (N,)."""
+def probe_bytes(images: int, classes: int, width: int) -> int:
+    """Return the memory that `fit_probe` needs besides the features."""
+    return 4 * (4 * images * classes + images * width + 30 * classes * width)
+
+
+def fit_probe(
+    features: Tensor, labels: Tensor, classes: int, tau: float, decay: float, start: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the weight (K, d) and bias (K,) that minimise `probe_loss` on features (N, d) and labels (N,).
+
+    `start` is a weight and bias to begin from.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         features, labels = features.clone(), labels.clone()  # either may be an inference tensor
         head = nn.utils.skip_init(nn.Linear, features.shape[1], classes, device=features.device)
         for parameter in head.parameters():
             nn.init.zeros_(parameter)
+        if start is not None:
+            head.load_state_dict({"weight": start[0], "bias": start[1]})
         offsets = tau * log_prior_of(labels, classes)
         optimizer = probe_optimizer(head.parameters())
 

@@ -33,9 +33,12 @@ def long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
     return place_in_class(labels) < quota[labels]
 
 
-def leftover(labels: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Indices of about 1,000 images that a split left out, at least 10 a class where there are any."""
-    spare = np.flatnonzero(~kept)
+def leftover(labels: np.ndarray, kept: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Return the indices of about 1,000 images that are not `kept`, at least 10 a class where there are so many.
+
+    A group with a kept image gives none, so the result may be empty.
+    """
+    spare = np.flatnonzero(~kept if groups is None else ~np.isin(groups, groups[kept]))
     return spare[place_in_class(labels[spare]) < max(1000 // len(np.unique(labels)), 10)]
 
 
