@@ -32,7 +32,7 @@ def write_run_report(folder: RunFolder) -> bool:
     return False
 
 
-def publish(folder: RunFolder, loggers: Iterable["Logger"], step: int) -> None:
+def publish(folder: RunFolder, loggers: Iterable["Logger"], step: int, verbose: bool = False) -> None:
     """Write the report, print the run and log it. A fault in one of these gives a note, and the others go on."""
     is_drawn = write_run_report(folder)
     with _harmless("Printing the results", folder):
