@@ -6,10 +6,12 @@ Code is imported in two ways only: the user names its file, or installs a packag
 
 import functools
 import importlib.util
+import linecache
 import os
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -18,32 +20,77 @@ from ltood.errors import InputError, require
 
 GROUP = "ltood.plugins"
 
+# By folder, the modules that `import_file` brought in from there, each with the source that it was run from.
+_sources: dict[Path, dict[ModuleType, bytes]] = {}
+
 
 def import_file(path: str | os.PathLike[str]) -> ModuleType:
-    """Run a Python file once, as the module of its own name. It may import the files that lie beside it."""
+    """Run a Python file as the module of its own name, and return it. It may import the files that lie beside it.
+
+    The file runs once, and again only after it, or a module beside it that it imported, has been edited.
+    """
     file = Path(path).expanduser().resolve()
     require(file.is_file(), f"{path} does not exist")
     require(file.suffix == ".py", f"{path} is not a Python file: its name must end in .py")
+    sources = _sources.setdefault(file.parent, {})
+    if any(_source(module) != source for module, source in sources.items()):
+        _forget(sources)
     name = _module_name(file)
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))
+    others = set(sys.modules) - {name}
     try:
-        spec.loader.exec_module(module)
+        return sys.modules.get(name) or _run(name, file)
     except Exception as error:  # the user's code may raise anything
-        del sys.modules[name]
+        sys.modules.pop(name, None)
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         where = f", line {lines[-1]}" if lines else ""
         raise InputError(f"{path}{where}: {type(error).__name__}: {error}") from error
+    finally:
+        for key in set(sys.modules) - others:
+            if key == name or _lies_in(file.parent, key):
+                sources.setdefault(sys.modules[key], _source(sys.modules[key]))
+
+
+def _run(name: str, file: Path) -> ModuleType:
+    """Run a file from its source. Python's bytecode cache misses an edit that keeps the size and the second."""
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    importlib.invalidate_caches()
+    linecache.cache.pop(str(file), None)
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
 
 
+def _lies_in(folder: Path, name: str) -> bool:
+    """Return whether the imported module of this name was found in `folder`. ltood's own never count."""
+    top = name.partition(".")[0]
+    file = Path(getattr(sys.modules[name], "__file__", None) or "").resolve()
+    return top != __package__ and (file == folder / f"{top}.py" or file.is_relative_to(folder / top))
+
+
+def _source(module: ModuleType) -> bytes:
+    """Return what the module's file holds now, or nothing if it is gone."""
+    file = Path(module.__file__ or "")
+    return file.read_bytes() if file.is_file() else b""
+
+
+def _forget(sources: dict[ModuleType, bytes]) -> None:
+    """Make Python read these modules afresh. All go together, since any of them may hold another's old classes."""
+    for module in sources:
+        sys.modules.pop(module.__name__, None)
+        parent, _, child = module.__name__.rpartition(".")
+        if parent in sys.modules:
+            vars(sys.modules[parent]).pop(child, None)
+        linecache.cache.pop(module.__file__ or "", None)
+        with suppress(OSError):
+            os.remove(importlib.util.cache_from_source(module.__file__ or ""))
+    sources.clear()
+
+
 def _module_name(file: Path) -> str:
-    """The file's stem, with underscores added for as long as another module has that name."""
+    """Return the file's stem, with underscores added for as long as another module has that name."""
     name = file.stem.replace(".", "_")
     while True:
         if name in sys.modules:
@@ -58,7 +105,7 @@ def _module_name(file: Path) -> str:
 
 
 def load(files: Iterable[str | os.PathLike[str]]) -> None:
-    """The installed plug-ins, and those of `--plugin`."""
+    """Import the installed plug-ins, and then these files."""
     load_installed()
     for file in files:
         import_file(file)

@@ -53,6 +53,12 @@ def register_backbone(factory: Factory) -> Factory:
     return factory
 
 
+def registered_factory(name: str) -> Callable[..., nn.Module] | None:
+    """Return the function or class that a plug-in registered under this name, or None."""
+    plugins.load_installed()
+    return _registered.get(name.strip().lower())
+
+
 def canonical_name(name: str) -> str:
     """The one spelling of a backbone's name. Letter case counts only in paths and on the Hugging Face Hub.
 
