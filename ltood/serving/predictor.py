@@ -1,11 +1,10 @@
 """A finished run at work on new images."""
 
-import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +15,13 @@ from ltood.data.images import THREADS
 from ltood.data.loading.loaders import eval_batch_size
 from ltood.errors import InputError
 from ltood.evaluation.scorer import detector_device
-from ltood.metrics.thresholds import p_values
+from ltood.metrics.thresholds import p_values, require_supported_keep
 from ltood.run.folder import RunFolder
 from ltood.run.reopen import detector_of, model_of
 from ltood.runtime.devices import usable_device
 from ltood.runtime.inference import evaluating
 from ltood.serving.openset import OpenSetClassifier
-from ltood.serving.pictures import Picture, each_picture, name_of, opened
+from ltood.serving.pictures import Pictures, Taken, can_wait, take_each
 
 
 class Prediction(NamedTuple):
@@ -61,9 +60,10 @@ class Predictor:
     Args:
         run: A finished run's folder.
         detector: One that the run evaluated; by default the run's default.
-        keep: The percentage of ID images to accept; by default the run's, which is 95 unless it was set.
+        keep: The percentage of ID images to accept; by default the run's, which is 95 unless it was set. Another
+            value is refused if the run has too few held-out images to promise it.
         device: By default the first GPU, if there is one.
-        network: The `FILE.py:NAME` that the run was evaluated with, if it was.
+        network: The `FILE.py:NAME` that the run was evaluated with, if it was, or the function that builds it.
     """
 
     def __init__(
@@ -79,9 +79,10 @@ class Predictor:
         self.label = detector or self.results["default_detector"]
         self.detector = detector_of(self.folder, self.label)
         scores = self.folder.scores[self.label]
-        self.operating_point = scores.operating_point(
-            self.results["detectors"][self.label]["threshold"]["keep"] if keep is None else keep
-        )
+        own_keep = self.results["detectors"][self.label]["threshold"]["keep"]
+        if keep is not None and keep != own_keep:
+            require_supported_keep(keep, len(scores.calibration))
+        self.operating_point = scores.operating_point(own_keep if keep is None else keep)
         self.device = usable_device(device)
         self.model = model_of(self.folder, network)
         self.module = OpenSetClassifier(self.model, self.detector, self.operating_point["value"]).eval()
@@ -90,29 +91,54 @@ class Predictor:
         self.classes = self.results["data"]["classes"] or [str(label) for label in range(self.model.num_classes)]
         self._calibration = np.sort(scores.calibration)
 
-    def __call__(self, images: Picture | Iterable[Picture]) -> Iterator[Prediction]:
-        """One prediction an image, a batch at a time. Takes files, folders, PIL images, arrays and files' bytes."""
-        return (seen.prediction for seen in self.look_at(images))
+    def __call__(self, images: Pictures) -> Iterator[Prediction]:
+        """Return one prediction for each image, in order.
 
-    def look_at(self, images: Picture | Iterable[Picture]) -> Iterator[Seen]:
-        pictures = each_picture(images)
+        A folder, a list of paths and a generator are read a batch at a time, as the predictions are asked for.
+        Anything else has been read when the call returns, so it may then be closed, changed or deleted.
+
+        Args:
+            images: A file, a folder, a PIL image, an open file, a file's bytes, or a uint8 or uint16 array of one
+                image or of a batch; or any iterable of these.
+        """
+        predictions = (seen.prediction for seen in self.look_at(images))
+        return predictions if can_wait(images) else iter(list(predictions))
+
+    def look_at(self, images: Pictures) -> Iterator[Seen]:
+        """Yield each image's prediction with its pixels and features. `images` is read as they are asked for."""
+        for batch in self._batches(images):
+            answers = self._answer([seen for seen in batch if seen.pixels is not None])
+            yield from (seen if seen.pixels is None else next(answers) for seen in batch)
+
+    def _batches(self, images: Pictures) -> Iterator[list[Seen]]:
+        """Yield batches of cropped images. If `images` raises an error, the images before it come first."""
         size = eval_batch_size(self.model.preprocessing, self.device)
+        pending: list[Future[Seen]] = []
+        failure = None
         with ThreadPoolExecutor(THREADS) as pool:
-            while batch := list(itertools.islice(pictures, size)):
-                loaded = list(pool.map(self._load, batch))
-                answers = self._answer([seen for seen in loaded if seen.pixels is not None])
-                for seen in loaded:
-                    yield seen if seen.pixels is None else next(answers)
+            try:
+                for taken in take_each(images, self.model.preprocessing.bits):
+                    pending.append(pool.submit(self._crop, taken))
+                    wait(pending[-THREADS - 1 : -THREADS])  # so that few images are held at their full size
+                    if len(pending) == size:
+                        yield [future.result() for future in pending]
+                        pending = []
+            except Exception as error:  # the caller's generator may raise anything
+                failure = error
+            yield [future.result() for future in pending]
+        if failure is not None:
+            raise failure
 
-    def _load(self, picture: Any) -> Seen:
-        name, preprocessing = name_of(picture), self.model.preprocessing
+    def _crop(self, taken: Taken) -> Seen:
+        """Return an image's name with its pixels, or with the reason why it cannot be read."""
         try:
-            return Seen(Prediction(name), preprocessing.crop(opened(picture, preprocessing.bits)))
+            return Seen(Prediction(taken.name), self.model.preprocessing.crop(taken.open()))
         except InputError as error:
-            return Seen(Prediction(name, error=str(error).removeprefix(f"{name}: ")))
+            return Seen(Prediction(taken.name, error=str(error).removeprefix(f"{taken.name}: ")))
 
-    def _answer(self, loaded: list[Any]) -> Iterator[Seen]:
-        images = torch.from_numpy(np.stack([seen.pixels for seen in loaded])).to(self.device).permute(0, 3, 1, 2)
+    def _answer(self, loaded: list[Seen]) -> Iterator[Seen]:
+        """Run the model and the detector on one batch of cropped images."""
+        images = torch.from_numpy(np.array([seen.pixels for seen in loaded])).to(self.device).permute(0, 3, 1, 2)
         with evaluating(self.module, self.device):
             output = self.model.look(images)
             labels, scores, accepted = (values.tolist() for values in self.module.decide(images, output))
