@@ -6,7 +6,6 @@ import pkgutil
 from ltood.detectors import scores
 from ltood.detectors.base import Detector, ImageDetector
 from ltood.detectors.checks import check_detector
-from ltood.detectors.errors import NotApplicable, need
 from ltood.detectors.linalg import ClassStatistics
 from ltood.detectors.registry import (
     DEFAULT,
@@ -19,7 +18,7 @@ from ltood.detectors.registry import (
     register_detector,
 )
 from ltood.detectors.storage import load_detector, save_detector
-from ltood.detectors.training import Training
+from ltood.detectors.training import NotApplicable, Training, need
 
 __all__ = [
     "DEFAULT",

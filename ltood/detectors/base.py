@@ -1,26 +1,39 @@
-"""What every detector shares."""
+"""The base classes of all detectors."""
 
 import inspect
 from abc import ABCMeta
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import torch
 from torch import Tensor, nn
 
-from ltood.detectors.errors import NotApplicable, missing_output, need
 from ltood.detectors.linalg import CHUNK
-from ltood.detectors.training import Training, as_matrix, as_output, is_finite
+from ltood.detectors.training import (
+    Array,
+    NotApplicable,
+    Training,
+    as_matrix,
+    as_output,
+    is_finite,
+    missing_output,
+    need,
+)
 from ltood.errors import require
+
+if TYPE_CHECKING:
+    from ltood.models.classifier import Classifier
+
+Params = dict[str, Any]  # a detector's parameters by name; a plug-in's may have any type
 
 _DECLARATIONS = ("name", "reads", "sweep", "replaces", "needs_head")
 
 
-def named_arguments(function: Any) -> dict[str, inspect.Parameter]:
-    """A method's arguments, less `self`, `*args` and `**kwargs`."""
+def named_arguments(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """Return a method's arguments, less `self`, `*args` and `**kwargs`."""
     arguments = list(inspect.signature(function).parameters.values())[1:]
     return {a.name: a for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)}
 
@@ -28,7 +41,7 @@ def named_arguments(function: Any) -> dict[str, inspect.Parameter]:
 class _Configured(ABCMeta):
     """Records the arguments that a detector was made with, whoever wrote its constructor."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
         detector = super().__call__(*args, **kwargs)
         require(hasattr(detector, "config"), f"The constructor of {cls.__name__} must call super().__init__()")
         arguments = named_arguments(detector.__class__.__init__)
@@ -72,12 +85,12 @@ class Detector(nn.Module, metaclass=_Configured):
 
     name: ClassVar[str]
     reads: ClassVar[tuple[str, ...]] = ()
-    sweep: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    sweep: ClassVar[Mapping[str, Sequence[object]]] = {}
     replaces: ClassVar[Mapping[str, str]] = {}
     needs_head: ClassVar[bool] = False
     _has_own_constructor: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls) and "reads" not in vars(cls):
             cls.reads = tuple(named_arguments(cls.forward))
@@ -95,8 +108,8 @@ class Detector(nn.Module, metaclass=_Configured):
 
     def __init__(self) -> None:
         super().__init__()
-        self.config: dict[str, Any] = {}
-        self.derived: dict[str, Any] = {}
+        self.config: Params = {}
+        self.derived: Params = {}
         self.width: int | None = None
         self.fitted_to: str | None = None
         self._is_fresh = True
@@ -120,7 +133,7 @@ class Detector(nn.Module, metaclass=_Configured):
         return ", ".join(f"{key}={value!r}" for key, value in self.params.items())
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
         """The parameters in use, with those that were left to the data."""
         return self.config | self.derived
 
@@ -130,7 +143,14 @@ class Detector(nn.Module, metaclass=_Configured):
     def learn(self, training: Training) -> None:
         """Set what `forward` needs, or raise `NotApplicable`. It runs with gradients off."""
 
-    def fit(self, features: Any, labels: Any = None, weight: Any = None, bias: Any = None, **outputs: Any) -> Self:
+    def fit(
+        self,
+        features: Array,
+        labels: Array | None = None,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        **outputs: Array,
+    ) -> Self:
         """Fit to unaugmented training features (N, d). The arguments are those of `Training`."""
         return self.fit_on(Training({"features": features, **outputs}, labels, weight, bias))
 
@@ -150,16 +170,17 @@ class Detector(nn.Module, metaclass=_Configured):
         return self.eval()
 
     def _forget(self) -> None:
+        """Go back to the state that the constructor gives, if there has been a fit."""
         if not self._is_fresh or self.width is not None:
             self.__dict__ = vars(type(self)(**self.config))
         self._is_fresh = False
 
     def apply_head(self, features: Tensor) -> Tensor:
-        """The logits (N, K) of features (N, d)."""
+        """Return the logits (N, K) of features (N, d)."""
         return torch.addmm(self.head_bias, features, self.head_weight.T)
 
-    def score(self, features: Any, **outputs: Any) -> Tensor:
-        """Scores (N,) in float64, on the features' device: `forward` with checks, some rows at a time.
+    def score(self, features: Array, **outputs: Array | None) -> Tensor:
+        """Return scores (N,) in float64 on the features' device, by running `forward` on some rows at a time.
 
         It takes tensors or arrays, and ignores the outputs that it does not read. Logits that are not given come from
         the head.
@@ -179,7 +200,7 @@ class Detector(nn.Module, metaclass=_Configured):
         return scores
 
     def _select(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        """The features, and those of the given outputs that it reads."""
+        """Return the features, and those of the given outputs that it reads."""
         count = len(outputs["features"])
         given = {name: outputs[name] for name in ("features", *self.reads) if outputs.get(name) is not None}
         for name in self.reads:
@@ -206,10 +227,10 @@ class ImageDetector(Detector):
     A subclass has `score_images` in place of `forward`, and `learn_images` in place of `learn`.
     """
 
-    def learn_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> None:
+    def learn_images(self, model: "Classifier", batches: Iterable[Tensor], labels: Tensor) -> None:
         """Set what `score_images` needs, or raise `NotApplicable`. It runs with gradients off."""
 
-    def fit_images(self, model: Any, batches: Iterable[Tensor], labels: Tensor) -> Self:
+    def fit_images(self, model: "Classifier", batches: Iterable[Tensor], labels: Tensor) -> Self:
         """Fit to batches of unaugmented training images; `labels` (N,) covers all batches."""
         self._forget()
         with torch.no_grad():
@@ -217,8 +238,8 @@ class ImageDetector(Detector):
         self.width = 0
         return self.eval()
 
-    def score_images(self, model: Any, images: Tensor) -> Tensor:
-        """Scores (N,) in float64."""
+    def score_images(self, model: "Classifier", images: Tensor) -> Tensor:
+        """Return scores (N,) in float64."""
         raise NotImplementedError
 
     def fit_on(self, training: Training) -> Self:

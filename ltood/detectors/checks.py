@@ -1,9 +1,7 @@
 """The checks that every detector should pass, for the tests of whoever writes one."""
 
 import tempfile
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +19,7 @@ QUERIES = 40  # known images, and as many unknown ones
 Outputs = dict[str, Tensor]
 
 
-def check_detector(detector: str | type[Detector], /, **params: Any) -> None:
+def check_detector(detector: str | type[Detector], /, **params: object) -> None:
     """Fit a detector to synthetic long-tailed data, and raise `AssertionError` at the first promise that it breaks.
 
     It must leave its inputs unchanged, score unknown images higher than known ones, give an image the same score in
@@ -55,7 +53,7 @@ def check_detector(detector: str | type[Detector], /, **params: Any) -> None:
         return torch.allclose(found, scores, rtol=1e-4, atol=1e-4 * float(scores.std()))
 
     expect(agrees(made.score(**queries)), "gives other scores on a second call: its forward is random or keeps state")
-    alone = [made.score(**_each(queries, lambda t, i=i: t[i : i + 1])) for i in range(len(scores))]  # type: ignore[misc]
+    alone = [made.score(**{key: values[i : i + 1] for key, values in queries.items()}) for i in range(len(scores))]
     expect(agrees(torch.cat(alone)), "scores an image differently alone than in a batch")
 
     gaps = scores[QUERIES:, None] - scores[:QUERIES]
@@ -73,12 +71,8 @@ def check_detector(detector: str | type[Detector], /, **params: Any) -> None:
         expect(agrees(loaded.score(**queries)), "gives other scores after saving and loading")
 
 
-def _each(outputs: Mapping[str, Tensor], change: Callable[[Tensor], Tensor]) -> Outputs:
-    return {name: change(values) for name, values in outputs.items()}
-
-
 def _synthetic(reads: tuple[str, ...]) -> tuple[Training, Outputs]:
-    """Training data, and known then unknown queries. A class lights six features; an unknown image, a few of each."""
+    """Make training data, and known then unknown queries. A class has six large features, and an outlier any."""
     generator = torch.Generator().manual_seed(0)
     classes = len(COUNTS)
     patterns = torch.eye(classes, WIDTH // 6).repeat_interleave(6, 1)

@@ -12,23 +12,23 @@ BLOCK = 128  # columns at a time in a scatter matrix
 
 
 def unit(x: Tensor) -> Tensor:
-    """Rows of length 1. A zero vector has no direction and stays zero."""
+    """Scale each row to length 1. A zero vector has no direction and stays zero."""
     return x / length(x)[:, None]
 
 
 def length(x: Tensor) -> Tensor:
-    """Row norms that are safe to divide by."""
+    """Return each row's norm, kept above 0 so that it is safe to divide by."""
     return torch.linalg.vector_norm(x, dim=1).clamp(min=1e-30)
 
 
 def energy(logits: Tensor) -> Tensor:
-    """-logsumexp, in float64."""
+    """Return minus each row's logsumexp, in float64."""
     top = logits.amax(1, keepdim=True)
     return -(top[:, 0].double() + (logits - top).exp_().sum(1).double().log())
 
 
 def against_bank(compare: Callable[..., Tensor], bank: Tensor, *queries: Tensor) -> Tensor:
-    """`compare(*queries)`, a few rows at a time, for a function that sets each row against every row of `bank`."""
+    """Call `compare(*queries)` a few rows at a time, as it sets each row against every row of `bank`."""
     if torch.compiler.is_exporting():  # an exported graph has no loop over its batch
         return compare(*queries)
     rows = max((1 << 22) // len(bank), 256)
@@ -36,7 +36,7 @@ def against_bank(compare: Callable[..., Tensor], bank: Tensor, *queries: Tensor)
 
 
 def scatter(chunks: Iterable[Tensor]) -> Tensor:
-    """The sum of the outer products of all rows. It is symmetric, so blocks above the diagonal are not computed."""
+    """Sum the outer products of all rows. The sum is symmetric, so blocks above the diagonal are not computed."""
     total = None
     for chunk in chunks:
         width = chunk.shape[1]
@@ -49,20 +49,20 @@ def scatter(chunks: Iterable[Tensor]) -> Tensor:
 
 
 def principal(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues of a scatter matrix, largest first, and their vectors as columns; rounding noise is 0."""
+    """Return a scatter matrix's eigenvalues, largest first, and their vectors as columns; rounding noise is 0."""
     values, vectors = torch.linalg.eigh(matrix)
     noise = values[-1].clamp(min=0) * len(values) * torch.finfo(values.dtype).eps
     return (values * (values > noise)).flip(0), vectors.flip(1)
 
 
 def whitening(values: Tensor, vectors: Tensor, ridge: float = 0) -> Tensor:
-    """`A` with `|x A|^2 = x^T (S + ridge I)^+ x`, from the eigenvalues and eigenvectors of `S`."""
+    """Return `A` with `|x A|^2 = x^T (S + ridge I)^+ x`, from the eigenvalues and eigenvectors of `S`."""
     kept = values + ridge > 0
     return vectors[:, kept] * (values[kept] + ridge).rsqrt()
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
-    """(N, K), between the rows of `x` (N, d) and those of `centres` (K, d)."""
+    """Return the squared distances (N, K) between the rows of `x` (N, d) and those of `centres` (K, d)."""
     return torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
 
 
@@ -82,7 +82,7 @@ class ClassStatistics:
         self._class_eigenvalues: list[Tensor] | None = None
 
     def mapped(self, features: Tensor) -> Tensor:
-        """A float64 copy of the features, or their directions."""
+        """Return a float64 copy of the features, or of their directions."""
         rows = features.to(torch.float64, copy=True)
         return rows.div_(length(rows)[:, None]) if self.on_sphere else rows
 
@@ -96,7 +96,7 @@ class ClassStatistics:
 
     @cached_property
     def within_scatter(self) -> Tensor:
-        """(d, d): the sum of the residuals' outer products."""
+        """The sum (d, d) of the residuals' outer products."""
         return scatter(self.residuals())
 
     @cached_property
@@ -115,12 +115,12 @@ class ClassStatistics:
 
     @cached_property
     def total_covariance(self) -> Tensor:
-        """(d, d): of all rows about `overall_mean`, with divisor N."""
+        """The covariance (d, d) of all rows about `overall_mean`, with divisor N."""
         between = (self.means - self.overall_mean) * self.counts.double().sqrt()[:, None]
         return (self.within_scatter + between.T @ between) / len(self.features)
 
     def class_spectra(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each class, the non-zero eigenvalues of its covariance and their vectors as rows."""
+        """Yield, for each class, the non-zero eigenvalues of its covariance and their vectors as rows."""
         if self._class_spectra is not None:
             yield from self._class_spectra
             return
@@ -138,12 +138,12 @@ class ClassStatistics:
         self._class_spectra = spectra or None
 
     def class_eigenvalues(self) -> list[Tensor]:
-        """Those of `class_spectra`, which are kept even where the vectors are too large to keep."""
+        """Return the non-zero eigenvalues of each class's covariance, largest first."""
         return self._class_eigenvalues or [values for values, _ in self.class_spectra()]
 
 
 def low_rank(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    """The non-zero eigenvalues of one class's covariance, and their vectors as rows."""
+    """Return the non-zero eigenvalues of one class's covariance, and their vectors as rows."""
     count, width = residuals.shape
     values, vectors = principal(residuals @ residuals.T if count < width else residuals.T @ residuals)
     rank = min(int((values > 0).sum()), count - 1)

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ltood import plugins
-from ltood.detectors.base import Detector, ImageDetector, named_arguments
+from ltood.detectors.base import Detector, ImageDetector, Params, named_arguments
 from ltood.errors import InputError, require, unknown
 
 PAPER_SIX = ("energy", "msp", "mahalanobis", "rp_md", "hc_md", "hpm")
@@ -26,7 +26,7 @@ _RESERVED = {"label", "head_weight", "head_bias", "name", *dir(Detector())}
 
 
 def register_detector(kind: Kind) -> Kind:
-    """A class decorator that makes a subclass of `Detector` known by its `name`, in configs and saved files."""
+    """Make a subclass of `Detector` known by its `name`, in configs and saved files. It is a class decorator."""
     require(
         isinstance(kind, type) and issubclass(kind, Detector),
         f"register_detector takes a subclass of ltood.Detector, not {kind!r}",
@@ -43,6 +43,7 @@ def register_detector(kind: Kind) -> Kind:
 
 
 def _check_class(kind: type[Detector]) -> None:
+    """Refuse a class that could not be configured, fitted or run."""
     name = getattr(kind, "name", None)
     require(
         isinstance(name, str) and re.fullmatch("[a-z][a-z0-9_]*", name) and name != "all",
@@ -71,7 +72,7 @@ def _check_class(kind: type[Detector]) -> None:
 
 
 def source_file(kind: type) -> str:
-    """The file that defines a class; for one from a notebook or a prompt, the name of its module."""
+    """Return the file that defines a class; for one from a notebook or a prompt, the name of its module."""
     try:
         return str(Path(inspect.getfile(kind)).resolve())
     except (TypeError, OSError):
@@ -85,13 +86,13 @@ def find_detector(name: str) -> type[Detector] | None:
 
 
 def list_detectors() -> list[str]:
-    """The names that `all` stands for, plug-ins included, with the defaults first."""
+    """Return the names that `all` stands for, plug-ins included, with the defaults first."""
     plugins.load_installed()
     return [*DEFAULT, *sorted(_REGISTRY.keys() - {*DEFAULT, *OF_A_METHOD})]
 
 
-def create_detector(name: str, **params: Any) -> Detector:
-    """An unfitted detector. Unknown names and parameters, and values of a wrong type, raise `InputError`.
+def create_detector(name: str, **params: object) -> Detector:
+    """Return an unfitted detector. Unknown names and parameters, and values of a wrong type, raise `InputError`.
 
     >>> create_detector("energy", temperature=2).params
     {'temperature': 2.0}
@@ -115,8 +116,8 @@ def create_detector(name: str, **params: Any) -> Detector:
         raise InputError(f"Detector {kind.name}: {error}") from error
 
 
-def _typed(key: str, value: Any, annotation: Any) -> Any:
-    """`value`, checked against an annotation of numbers, strings and None. Other types are the detector's to check."""
+def _typed(key: str, value: object, annotation: object) -> object:
+    """Return `value`, checked against an annotation of numbers, strings and None. The detector checks other types."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if get_origin(annotation) is Literal:
         require(value in get_args(annotation), f"{key} must be one of {get_args(annotation)}, not {value!r}")
@@ -131,8 +132,8 @@ def _typed(key: str, value: Any, annotation: Any) -> Any:
     return value
 
 
-def open_sweep(config: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
-    """What tuning may try for a detector's config: its sweep, less the parameters that the config settles.
+def open_sweep(config: Mapping[str, Any]) -> dict[str, Sequence[object]]:
+    """Return what tuning may try for a detector's config: its sweep, less the parameters that the config settles.
 
     >>> list(open_sweep({"name": "encore", "dim": 20}))
     ['lam']
@@ -142,16 +143,17 @@ def open_sweep(config: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
     return {key: values for key, values in detector.sweep.items() if key not in config and key not in idle}
 
 
-def parse_detectors(config: DetectorsConfig) -> dict[str, dict[str, Any]]:
-    """`all`, or names and `{name: ..., parameter: ...}` entries, checked, as keyword arguments by label.
+def parse_detectors(config: DetectorsConfig) -> dict[str, Params]:
+    """Check a choice of detectors, and return each one's arguments for `create_detector` by its label.
 
+    The choice is `all`, or names and `{name: ..., parameter: ...}` entries.
     An entry's `label` tells apart two settings of one detector; it defaults to the name.
 
     >>> parse_detectors(["msp", {"name": "knn", "k": 50, "label": "knn50"}])
     {'msp': {'name': 'msp'}, 'knn50': {'name': 'knn', 'k': 50}}
     """
     entries = config.split(",") if isinstance(config, str) else config
-    chosen: dict[str, dict[str, Any]] = {}
+    chosen: dict[str, Params] = {}
     everything = False
     for entry in entries:
         if isinstance(entry, str) and entry.strip().lower() == "all":

@@ -19,10 +19,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ltood import files
-from ltood.detectors import format1
 from ltood.detectors.base import Detector
 from ltood.detectors.registry import create_detector, find_detector, source_file
+from ltood.detectors.scores.mahalanobis import BLOCK
 from ltood.errors import InputError, require
+
+Description = dict[str, Any]  # of one module, as JSON
 
 FORMAT = 2
 # Attributes that hold no plain state, or state that is saved in another way.
@@ -50,10 +52,10 @@ def detector_bytes(detector: Detector, fitted_to: str | None = None) -> bytes:
     return safetensors.torch.save(tensors, {"ltood": json.dumps(about)})
 
 
-def _describe(module: nn.Module, fresh: nn.Module | None, prefix: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """How to rebuild `module`, where its parent's constructor makes `fresh`. Its tensors are added to `tensors`."""
+def _describe(module: nn.Module, fresh: nn.Module | None, prefix: str, tensors: dict[str, Tensor]) -> Description:
+    """Describe `module` and add its tensors to `tensors`. `fresh` is what its parent's constructor makes for it."""
     kind = type(module)
-    about: dict[str, Any] = {}
+    about: Description = {}
     if isinstance(module, Detector) and (find_detector(getattr(kind, "name", "")) is kind or type(fresh) is not kind):
         about = _identify(module, prefix)
         fresh = kind(**module.config)
@@ -89,7 +91,7 @@ def _describe(module: nn.Module, fresh: nn.Module | None, prefix: str, tensors: 
     return about
 
 
-def _identify(detector: Detector, prefix: str) -> dict[str, Any]:
+def _identify(detector: Detector, prefix: str) -> Description:
     kind = type(detector)
     known = find_detector(getattr(kind, "name", ""))
     require(
@@ -101,7 +103,7 @@ def _identify(detector: Detector, prefix: str) -> dict[str, Any]:
     return {"name": detector.name, "params": params, "plugin": None if is_ours else source_file(kind)}
 
 
-def _is_unchanged(value: Any, made: Any) -> bool:
+def _is_unchanged(value: object, made: object) -> bool:
     """Whether an attribute is what the constructor gives anyway."""
     if isinstance(value, FunctionType) and isinstance(made, FunctionType):
         return value.__code__ is made.__code__
@@ -111,7 +113,7 @@ def _is_unchanged(value: Any, made: Any) -> bool:
         return False
 
 
-def _literal(value: Any, name: str) -> str:
+def _literal(value: object, name: str) -> str:
     with np.printoptions(legacy="1.25"):  # NumPy's numbers print as plain ones
         text = repr(value.item() if isinstance(value, np.generic) else value)
     try:
@@ -125,33 +127,27 @@ def _literal(value: Any, name: str) -> str:
 
 
 def load_detector(path: str | os.PathLike[str]) -> Detector:
-    """A fitted detector, on the CPU. A plug-in's class must have been registered already."""
+    """Load a fitted detector onto the CPU. A plug-in's class must have been registered already."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as stored:
             about = json.loads(stored.metadata()["ltood"])
             tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118
         require(about["format"] <= FORMAT, f"it has format {about['format']}, from a newer ltood; upgrade")
         if about["format"] == 1:
-            about, tensors = format1.migrate(about, tensors)
+            about, tensors = _from_format1(about, tensors)
         detector = _rebuild(about, None, "", tensors)
-        require(isinstance(detector, Detector), "it holds no detector")
+        if not isinstance(detector, Detector):
+            raise InputError("it holds no detector")
         detector.fitted_to = about["fitted_to"]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    except (
-        OSError,
-        SafetensorError,
-        AttributeError,
-        KeyError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (OSError, SafetensorError, AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a saved detector ({error})") from error
     return detector.eval()
 
 
-def _rebuild(about: dict[str, Any], fresh: Any, prefix: str, tensors: dict[str, Tensor]) -> Any:
+def _rebuild(about: Description, fresh: nn.Module | None, prefix: str, tensors: dict[str, Tensor]) -> nn.Module:
+    """Make the module that `about` describes. `fresh` is what its parent's constructor put in its place."""
     module = fresh
     if "name" in about:
         if about["plugin"] and find_detector(about["name"]) is None:
@@ -166,7 +162,8 @@ def _rebuild(about: dict[str, Any], fresh: Any, prefix: str, tensors: dict[str, 
         require(isinstance(kind, type) and issubclass(kind, nn.Module), f"torch.nn has no layer {about['layer']}")
         module = object.__new__(kind)
         nn.Module.__init__(module)
-    require(isinstance(module, nn.Module), f"the detector's class no longer makes the sub-module `{prefix[:-1]}`")
+    if not isinstance(module, nn.Module):
+        raise InputError(f"the detector's class no longer makes the sub-module `{prefix[:-1]}`")
     state = {key: ast.literal_eval(text) for key, text in about["values"].items()}
     for key in about["parameters"]:
         state[key] = nn.Parameter(tensors[prefix + key], requires_grad=False)
@@ -177,3 +174,26 @@ def _rebuild(about: dict[str, Any], fresh: Any, prefix: str, tensors: dict[str, 
     for key, value in state.items():
         setattr(module, key, value)
     return module
+
+
+def _from_format1(about: Description, tensors: dict[str, Tensor]) -> tuple[Description, dict[str, Tensor]]:
+    """Bring the description and tensors of a format 1 file to the present format, with the same scores."""
+    renamed = {"weight": "head_weight", "bias": "head_bias"}
+    tensors = {renamed.get(key, key): tensor for key, tensor in tensors.items()}
+    params = about["params"]
+    values = {"width": about["width"], "derived": about["derived"]}
+    if about["name"] == "fusion":
+        params |= {"cosine_weight": 0.0, "by_class": False}
+    if about["name"] in ("mahalanobis", "hc_md"):
+        tensors["origin"] = tensors["means"].new_zeros(about["width"])
+        values["first_columns"] = [0 for _ in range(0, len(tensors["basis"]), BLOCK)]
+    return {
+        "name": about["name"],
+        "params": {key: repr(value) for key, value in params.items()},
+        "plugin": None,
+        "fitted_to": None,
+        "values": {key: repr(value) for key, value in values.items()},
+        "parameters": [],
+        "buffers": list(tensors),
+        "modules": {},
+    }, tensors

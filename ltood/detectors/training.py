@@ -1,15 +1,33 @@
-"""The training images as the network saw them, and what detectors have already worked out about them."""
+"""The data that a detector is fitted to, and the error that it raises where that data does not suit it."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ltood.detectors.errors import NotApplicable, missing_output
 from ltood.detectors.linalg import CHUNK, ClassStatistics, principal, scatter
-from ltood.errors import require
+from ltood.errors import InputError, require
+
+Array = Tensor | ArrayLike
+
+
+class NotApplicable(InputError):
+    """The detector cannot give a right answer on this model or data; the message says why."""
+
+
+def need(condition: object, reason: str) -> None:
+    """Raise `NotApplicable` with `reason` unless `condition` holds."""
+    if not condition:
+        raise NotApplicable(reason)
+
+
+def missing_output(name: str) -> NotApplicable:
+    """Return the error for a network output that a detector reads and does not get."""
+    if name == "logits":
+        return NotApplicable("it needs logits or a linear head (weight and bias)")
+    return NotApplicable(f"it reads the network's `{name}` output, and this model or feature bank has none")
 
 
 class Training:
@@ -30,7 +48,13 @@ class Training:
         [[2.0, 0.0], [0.0, 4.0]]
     """
 
-    def __init__(self, outputs: Mapping[str, Any], labels: Any = None, weight: Any = None, bias: Any = None) -> None:
+    def __init__(
+        self,
+        outputs: Mapping[str, Array],
+        labels: Array | None = None,
+        weight: Array | None = None,
+        bias: Array | None = None,
+    ) -> None:
         require(outputs.get("features") is not None, "The training outputs must include `features`")
         self.features = as_matrix(outputs["features"], "training features")
         require(len(self.features) > 0, "There are no training features")
@@ -40,7 +64,7 @@ class Training:
         self._head = None if weight is None else self._checked_head(weight, bias)
         self._labels = None if labels is None else self._checked_labels(labels)
 
-    def _checked_head(self, weight: Any, bias: Any) -> tuple[Tensor, Tensor]:
+    def _checked_head(self, weight: Array, bias: Array | None) -> tuple[Tensor, Tensor]:
         weight = as_matrix(weight, "weight").to(self.features.device)
         bias = weight.new_zeros(len(weight)) if bias is None else as_tensor(bias).to(weight)
         width = self.features.shape[1]
@@ -50,7 +74,7 @@ class Training:
         )
         return weight, bias
 
-    def _checked_labels(self, labels: Any) -> Tensor:
+    def _checked_labels(self, labels: Array) -> Tensor:
         labels = as_tensor(labels).to(self.features.device)
         require(labels.shape == self.features.shape[:1], f"{len(self.features)} features need as many labels")
         require(not labels.is_floating_point() and labels.long().min() >= 0, "Labels are whole numbers from 0")
@@ -92,14 +116,14 @@ class Training:
 
     @property
     def logits(self) -> Tensor:
-        """(N, K)."""
+        """The logits (N, K) of all images."""
         return self.output("logits")
 
     def has_output(self, name: str) -> bool:
         return name in self._outputs or (name == "logits" and self.has_head)
 
     def output(self, name: str) -> Tensor:
-        """One of the network's outputs, (N, ...). Logits that were not given come from the head."""
+        """Return one of the network's outputs, (N, ...). Logits that were not given come from the head."""
         if name == "features":
             return self.features
         if not self.has_output(name):
@@ -109,25 +133,25 @@ class Training:
         return as_output(self._outputs[name], name, len(self.features)).to(self.features.device)
 
     def chunks(self) -> Iterator[Tensor]:
-        """The features in float64, some rows at a time."""
+        """Yield the features in float64, some rows at a time."""
         return (chunk.double() for chunk in self.features.split(CHUNK))
 
     def statistics(self, on_sphere: bool = False, of: str = "features") -> ClassStatistics:
-        """Class means and covariances of one output, or of its directions."""
+        """Return the class means and covariances of one output, or of its directions."""
         if (of, on_sphere) not in self._statistics:
             self._statistics[of, on_sphere] = ClassStatistics(as_matrix(self.output(of), of), self.labels, on_sphere)
         return self._statistics[of, on_sphere]
 
     @cached_property
     def mean(self) -> Tensor:
-        """(d,), in float64."""
+        """The mean feature (d,), in float64."""
         if self.has_labels:
             return self.statistics().overall_mean
         return torch.stack([chunk.sum(0) for chunk in self.chunks()]).sum(0) / len(self.features)
 
     @cached_property
     def covariance(self) -> Tensor:
-        """(d, d), of all features about their mean, with divisor N."""
+        """The covariance (d, d) of all features, with divisor N."""
         if self.has_labels:
             return self.statistics().total_covariance
         return scatter(chunk - self.mean for chunk in self.chunks()) / len(self.features)
@@ -138,21 +162,21 @@ class Training:
         return principal(self.covariance)
 
 
-def as_tensor(values: Any) -> Tensor:
-    """A tensor with no gradient. Floats become float32, but a float64 score for each image keeps its precision."""
+def as_tensor(values: Array) -> Tensor:
+    """Return a tensor with no gradient. Floats become float32, except for one float64 score an image."""
     tensor = values.detach() if isinstance(values, Tensor) else torch.as_tensor(values)
     is_precise_score = tensor.ndim == 1 and tensor.dtype == torch.float64
     return tensor.float() if tensor.is_floating_point() and not is_precise_score else tensor
 
 
-def as_matrix(values: Any, what: str) -> Tensor:
+def as_matrix(values: Array, what: str) -> Tensor:
     matrix = as_tensor(values).float()
     require(matrix.ndim == 2, f"The {what} must be a matrix, not of shape {tuple(matrix.shape)}")
     return matrix
 
 
-def as_output(values: Any, name: str, count: int) -> Tensor:
-    """One of the network's outputs for `count` images, checked."""
+def as_output(values: Array, name: str, count: int) -> Tensor:
+    """Return a network output as a tensor, and refuse it unless it has sound values for `count` images."""
     output = as_tensor(values)
     require(output.shape[:1] == (count,), f"`{name}` has shape {tuple(output.shape)}, but there are {count} images")
     # A logit of minus infinity is a class that has been ruled out.

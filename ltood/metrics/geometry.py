@@ -12,7 +12,7 @@ from ltood.metrics.metrics import class_means, group_means, with_nulls
 
 
 def null_scatter(statistics: ClassStatistics, weight: Tensor, classes: int) -> np.ndarray:
-    """Per class, the variance that the logits cannot see; NaN with fewer than two images."""
+    """Return each class's variance that the logits cannot see, or NaN with fewer than two images."""
     _, values, directions = torch.linalg.svd(weight.double(), full_matrices=False)
     visible = directions[values > 1e-6 * values[0]].to(statistics.means.device)
     scatter = np.full(classes, np.nan)
@@ -24,7 +24,7 @@ def null_scatter(statistics: ClassStatistics, weight: Tensor, classes: int) -> n
 
 
 def spectrum(eigenvalues: list[Tensor], width: int, ridge: float) -> dict[str, Any] | None:
-    """Medians over covariances. The rank is the covariance's own; the condition includes the ridge."""
+    """Return medians over covariances. The rank is the covariance's own; the condition includes the ridge."""
     rows = np.array([np.pad(v.cpu().numpy(), (0, width - len(v))) for v in eigenvalues if v.sum() > 0])
     if not len(rows):
         return None
@@ -40,7 +40,7 @@ def spectrum(eigenvalues: list[Tensor], width: int, ridge: float) -> dict[str, A
 
 
 def geometry(training: Training, classes: int, ridges: dict[str, float]) -> dict[str, Any]:
-    """`ridges` are those that the four variants ran with; one that did not run gets its default."""
+    """Return the three diagnostics. `ridges` are those that the variants ran with; the others get their default."""
     features, labels = training.features, training.labels.cpu().numpy()
     groups = shot_groups(np.bincount(labels, minlength=classes))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ltood.errors import require
 from ltood.results import ClassResults, Confusion, OODMetrics
@@ -11,7 +12,7 @@ from ltood.results import ClassResults, Confusion, OODMetrics
 MOST_CONFUSIONS = 20
 
 
-def _scores(values: Any, side: str) -> np.ndarray:
+def _scores(values: ArrayLike, side: str) -> np.ndarray:
     if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or in bf16
         values = values.detach().cpu().double().numpy()
     scores = np.asarray(values, dtype=float)
@@ -21,13 +22,13 @@ def _scores(values: Any, side: str) -> np.ndarray:
 
 
 def shares_below(sorted_scores: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """For each of `scores`, the share of `sorted_scores` below it. A tie counts half."""
+    """Return, for each of `scores`, the share of `sorted_scores` below it. A tie counts half."""
     twice_below = np.searchsorted(sorted_scores, scores, "left") + np.searchsorted(sorted_scores, scores, "right")
     return twice_below / (2 * len(sorted_scores))
 
 
-def auroc(id_scores: Any, ood_scores: Any) -> float:
-    """The chance that an OOD image scores above an ID image.
+def auroc(id_scores: ArrayLike, ood_scores: ArrayLike) -> float:
+    """Return the chance that an OOD image scores above an ID image.
 
     >>> auroc([1, 2, 3, 4], [3, 5])
     81.25
@@ -40,19 +41,19 @@ def _at_least(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
 
 
 def average_precision(negatives: np.ndarray, positives: np.ndarray) -> float:
-    """The mean, over the positives, of the precision at each one's score."""
+    """Return the mean, over the positives, of the precision at each one's score."""
     caught = _at_least(positives, positives)
     return 100 * float(np.mean(caught / (caught + _at_least(negatives, positives))))
 
 
 def fpr95(negatives: np.ndarray, positives: np.ndarray) -> float:
-    """The share of negatives at or above the threshold that catches 95% of the positives."""
+    """Return the share of negatives at or above the threshold that catches 95% of the positives."""
     caught = -(-95 * len(positives) // 100)
     return 100 * float(np.mean(negatives >= np.sort(positives)[-caught]))
 
 
 def oscr(known: np.ndarray, is_right: np.ndarray, ood: np.ndarray) -> float:
-    """The area under the share of ID that is accepted and rightly classified, against the share of OOD accepted.
+    """Return the area under the share of ID accepted and rightly classified, against the share of OOD accepted.
 
     That is the chance that an ID image is rightly classified and also scores below an OOD image.
 
@@ -62,8 +63,8 @@ def oscr(known: np.ndarray, is_right: np.ndarray, ood: np.ndarray) -> float:
     return 100 * float(np.mean(np.where(is_right, 1 - shares_below(np.sort(ood), known), 0)))
 
 
-def ood_metrics(id_scores: Any, ood_scores: Any) -> OODMetrics:
-    """The five metrics, in percent, of two vectors of scores that are larger for OOD.
+def ood_metrics(id_scores: ArrayLike, ood_scores: ArrayLike) -> OODMetrics:
+    """Return the five metrics, in percent, of two vectors of scores that are larger for OOD.
 
     `fpr95` is the share of ID rejected when 95% of OOD is caught. `fpr95_id` is the share of OOD accepted when 95% of
     ID is kept. Both AUPRs are average precision.
@@ -83,35 +84,36 @@ def ood_metrics(id_scores: Any, ood_scores: Any) -> OODMetrics:
 
 
 def average(rows: Iterable[Any]) -> Any:
-    """The mean of each key over mappings of numbers, or None if there are none."""
+    """Return the mean of each key over mappings of numbers, or None if there are none."""
     rows = list(rows)
     return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]} if rows else None
 
 
 def class_means(values: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """NaN for a class with no image."""
+    """Return each class's mean value, or NaN for a class with no image."""
     counts = np.bincount(labels, minlength=classes)
     return np.bincount(labels, values, classes) / np.where(counts, counts, np.nan)
 
 
 def with_nulls(values: np.ndarray) -> list[float | None]:
-    """For JSON, which has no NaN."""
+    """Return a list with None for NaN, which JSON lacks."""
     return [None if np.isnan(value) else float(value) for value in values]
 
 
 def group_means(by_class: np.ndarray, groups: dict[str, np.ndarray]) -> dict[str, float | None]:
-    """Means over each group's classes, leaving out NaN; None for a group with nothing left."""
+    """Return the mean over each group's classes, leaving out NaN; None for a group with nothing left."""
     present = {name: by_class[mask & ~np.isnan(by_class)] for name, mask in groups.items()}
     return {name: float(values.mean()) if len(values) else None for name, values in present.items()}
 
 
 def accuracy(predicted: np.ndarray, labels: np.ndarray, groups: dict[str, np.ndarray]) -> dict[str, float | None]:
-    """Over all images, and for each group the mean of its classes' accuracies."""
+    """Return the accuracy over all images, and for each group the mean of its classes' accuracies."""
     right = np.where(predicted == labels, 100.0, 0.0)
     return {"all": float(right.mean()), **group_means(class_means(right, labels, len(groups["few"])), groups)}
 
 
 def class_results(predicted: np.ndarray, labels: np.ndarray, classes: int) -> ClassResults:
+    """Return each class's accuracy, and the commonest confusions."""
     is_wrong = predicted != labels
     pairs, counts = np.unique(np.stack([labels[is_wrong], predicted[is_wrong]], 1), axis=0, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:MOST_CONFUSIONS]

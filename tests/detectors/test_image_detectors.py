@@ -6,7 +6,7 @@ import torch
 import ltood
 from ltood.data.sources.standard import read_standard
 from ltood.detectors import load_detector, save_detector
-from ltood.detectors.scores.gram import gram_rows
+from ltood.detectors.scores.layers import gram_rows
 from tests.detectors.pytorch_ood_values import small_network
 from tests.support import REFERENCE
 

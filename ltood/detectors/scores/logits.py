@@ -1,16 +1,17 @@
-"""Scores of the logits alone. They are the plain logits, with no prior added."""
+"""Scores of the logits. They are the plain logits, with no prior added."""
 
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.linalg import energy
+from ltood.detectors.linalg import CHUNK, energy
 from ltood.detectors.registry import register_detector
+from ltood.detectors.training import Training
 from ltood.errors import require
 
 
 def max_softmax(logits: Tensor) -> Tensor:
-    """In float64: float32 reaches exactly 1 at a logit gap near 17, where confident images would tie."""
+    """Return the top probability in float64. float32 reaches 1 at a logit gap near 17, so confident images tie."""
     return 1 / (logits - logits.amax(1, keepdim=True)).exp_().sum(1, dtype=torch.float64)
 
 
@@ -93,3 +94,30 @@ class Native(Detector):
 
     def forward(self, outlier_score: Tensor) -> Tensor:
         return outlier_score.double()
+
+
+@register_detector
+class KLMatching(Detector):
+    """The least `KL(p, t_c)` over the classes (Hendrycks et al., 2022).
+
+    `t_c` is the mean softmax of the training images that are predicted as class c. A class that is never predicted
+    has no template.
+    """
+
+    name = "kl_matching"
+
+    def learn(self, training: Training) -> None:
+        logits = training.logits
+        _, index, counts = logits.argmax(1).unique(return_inverse=True, return_counts=True)
+        sums = logits.new_zeros(len(counts), logits.shape[1], dtype=torch.float64)
+        for chunk, rows in zip(logits.split(CHUNK), index.split(CHUNK), strict=True):
+            sums.index_add_(0, rows, chunk.double().softmax(1))
+        self.log_templates = _log(sums / counts[:, None])
+
+    def forward(self, logits: Tensor) -> Tensor:
+        p = logits.double().softmax(1)
+        return (p * _log(p)).sum(1) - (p @ self.log_templates.T).amax(1)
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=1e-30).log()

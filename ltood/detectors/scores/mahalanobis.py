@@ -6,31 +6,37 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
 from ltood.detectors.linalg import ClassStatistics, principal, squared_distances, unit, whitening
 from ltood.detectors.registry import register_detector
-from ltood.detectors.training import Training
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 BLOCK = 512  # rows of the per-class bases in one product
 NO_COVARIANCE = "no class has two different images, so there is no covariance"
 
 
-def nearest(whitened: Tensor, centres: Tensor) -> Tensor:
-    return squared_distances(whitened, centres).amin(1).clamp(min=0)
-
-
 class Gaussian(Detector):
-    """It models the features as they are, or their directions."""
+    """The base of the family. Unless `forward` is replaced, all classes share the metric that `whiten` gives."""
 
-    on_sphere: ClassVar[bool]
+    on_sphere: ClassVar[bool] = False  # whether it models the features' directions, or the features as they are
 
     def _mapped(self, features: Tensor) -> Tensor:
         return unit(features.double()) if self.on_sphere else features.double()
 
+    def _set_metric(self, statistics: ClassStatistics, whiten: Tensor) -> None:
+        need(whiten.shape[1], NO_COVARIANCE)
+        self.whiten = whiten
+        self.centres = statistics.means @ whiten
+
+    def _distances(self, features: Tensor) -> Tensor:
+        return squared_distances(self._mapped(features) @ self.whiten, self.centres)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._distances(features).amin(1).clamp(min=0)
+
 
 class Ridged(Gaussian):
-    """`ridge` is absolute. Left out, it is `relative_ridge` times the pooled covariance's mean eigenvalue."""
+    """A Gaussian with a `ridge`, which by default is `relative_ridge` times the pooled mean eigenvalue."""
 
     sweep = {"relative_ridge": (0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0)}
     replaces = {"ridge": "relative_ridge"}
@@ -54,16 +60,10 @@ class RawPooled(Ridged):
     """One covariance for all classes, of the features as they are."""
 
     name = "rp_md"
-    on_sphere = False
 
     def learn(self, training: Training) -> None:
         statistics = training.statistics(self.on_sphere)
-        self.whiten = whitening(*statistics.pooled_spectrum, self.resolve_ridge(statistics))
-        need(self.whiten.shape[1], NO_COVARIANCE)
-        self.centres = statistics.means @ self.whiten
-
-    def forward(self, features: Tensor) -> Tensor:
-        return nearest(self._mapped(features) @ self.whiten, self.centres)
+        self._set_metric(statistics, whitening(*statistics.pooled_spectrum, self.resolve_ridge(statistics)))
 
 
 @register_detector
@@ -90,8 +90,7 @@ class HPMRatio(HPM):
         need(len(self.centres) > 1, "it needs training images of two classes")
 
     def forward(self, features: Tensor) -> Tensor:
-        distances = squared_distances(self._mapped(features) @ self.whiten, self.centres)
-        nearer_half = distances.topk((len(self.centres) + 1) // 2 + 1, largest=False).values
+        nearer_half = self._distances(features).topk((len(self.centres) + 1) // 2 + 1, largest=False).values
         return nearer_half[:, 0].clamp(min=0) / nearer_half[:, -1].clamp(min=1e-12)
 
 
@@ -103,7 +102,6 @@ class PerClass(Ridged):
     """
 
     name = "mahalanobis"
-    on_sphere = False
 
     def check(self) -> None:
         super().check()
@@ -161,17 +159,11 @@ class MDS(Gaussian):
     """What OpenOOD calls Mahalanobis: pooled, with a pseudo-inverse and no ridge (Lee et al., 2018)."""
 
     name = "mds"
-    on_sphere = False
 
     def learn(self, training: Training) -> None:
         statistics = training.statistics(self.on_sphere)
         values, vectors = statistics.pooled_spectrum
-        self.whiten = whitening(values * statistics.freedom / len(training.features), vectors)
-        need(self.whiten.shape[1], NO_COVARIANCE)
-        self.centres = statistics.means @ self.whiten
-
-    def forward(self, features: Tensor) -> Tensor:
-        return nearest(self._mapped(features) @ self.whiten, self.centres)
+        self._set_metric(statistics, whitening(values * statistics.freedom / len(training.features), vectors))
 
 
 @register_detector
@@ -188,3 +180,11 @@ class RMDS(MDS):
 
     def forward(self, features: Tensor) -> Tensor:
         return super().forward(features) - ((self._mapped(features) - self.mean) @ self.background).square().sum(1)
+
+
+@register_detector
+class SphereRMDS(RMDS):
+    """`rmds` of the features' directions (Müller and Hein, 2025)."""
+
+    name = "rmds_pp"
+    on_sphere = True

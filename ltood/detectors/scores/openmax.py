@@ -5,15 +5,17 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
 from ltood.detectors.linalg import CHUNK, squared_distances
 from ltood.detectors.registry import register_detector
-from ltood.detectors.training import Training
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 
 def fit_weibull(values: np.ndarray) -> tuple[float, float]:
-    """Maximum-likelihood (scale, shape) of positive values that are not all equal."""
+    """Return the maximum-likelihood (scale, shape) of positive values that are not all equal.
+
+    scipy's `weibull_min.fit` is several times slower, and agrees to only five digits.
+    """
     from scipy.optimize import brentq
 
     logs = np.log(values / values.max())

@@ -1,19 +1,18 @@
-"""Energy after changing the activations or the head's weights."""
+"""Energy after changing the activations, the head's weights or the logits' scale."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
 from ltood.detectors.linalg import CHUNK, energy
 from ltood.detectors.registry import register_detector
-from ltood.detectors.training import Training
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 
 def percentile_of(values: Tensor, percentile: float) -> float:
-    """By linear interpolation. torch.quantile refuses more than 2^24 values."""
+    """Return a percentile of all values, as `np.percentile` does in several times as long."""
     flat = values.flatten().cpu().numpy()
     place = (len(flat) - 1) * percentile / 100
     low = int(place)
@@ -23,12 +22,12 @@ def percentile_of(values: Tensor, percentile: float) -> float:
 
 
 def count_above(percentile: float, width: int) -> int:
-    """How many of `width` values lie above a percentile."""
+    """Return how many of `width` values lie above a percentile."""
     return width - round(width * percentile / 100)
 
 
 def largest(h: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` largest values of each row and their places, in any order."""
+    """Return the `count` largest values of each row and their places, in any order."""
     if not h.is_cpu or torch.compiler.is_exporting():
         return h.topk(count, sorted=False)
     # NumPy selects with SIMD, several times faster than topk.
@@ -38,6 +37,8 @@ def largest(h: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 class Shaping(Detector):
+    """The base of the scores that treat the values above a `percentile` apart."""
+
     needs_head = True
     sweep = {"percentile": [65, 70, 75, 80, 85, 90, 95]}
     percentile: float = 90
@@ -147,3 +148,44 @@ class Scale(Rescaling):
 
     def forward(self, features: Tensor) -> Tensor:
         return self._scaled_energy(features, features, self._top(features)[0])
+
+
+@register_detector
+class LTS(Shaping):
+    """Logit scaling (Djurisic, Liu and Nikolic, 2025).
+
+    It is `-logsumexp(r^2 l)`, where `r` is the sum of `relu(h)` over the sum of its entries above `percentile`.
+    """
+
+    name = "lts"
+    needs_head = False
+    sweep = {"percentile": (80, 90, 95, 98)}
+    percentile: float = 95
+
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        active = features.relu()
+        top = largest(active, max(count_above(self.percentile, features.shape[1]), 1))[0].sum(1)
+        ratio = torch.where(top > 0, active.sum(1) / top, 1)
+        return energy(logits * ratio.square()[:, None])
+
+
+@register_detector
+class VRA(Detector):
+    """Clip each feature to its own `lower` and `upper` percentiles (Xu et al., 2023), in pytorch-ood's form."""
+
+    name = "vra"
+    needs_head = True
+    sweep = {"lower": (1, 5, 10, 15), "upper": (85, 90, 95, 99)}
+    lower: float = 1
+    upper: float = 99
+
+    def check(self) -> None:
+        require(0 <= self.lower < self.upper <= 100, "lower must be below upper, and both run from 0 to 100")
+
+    def learn(self, training: Training) -> None:
+        bounds = np.percentile(training.features.cpu().numpy(), [self.lower, self.upper], axis=0)
+        self.floor, self.ceiling = training.features.new_tensor(bounds)
+        need((self.ceiling > self.floor).any(), "those percentiles are equal in every feature: all would be clipped")
+
+    def forward(self, features: Tensor) -> Tensor:
+        return energy(self.apply_head(features.clamp(self.floor, self.ceiling)))

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
 from ltood.detectors.linalg import CHUNK, energy, length, principal, scatter, unit
 from ltood.detectors.registry import register_detector
-from ltood.detectors.training import Training
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 
 def count_for_variance(values: Tensor, share: float) -> int:
-    """The fewest principal directions that hold `share` of the variance."""
+    """Return the fewest principal directions that hold `share` of the variance."""
     return int((values.cumsum(0) < share * values.sum()).sum()) + 1
 
 
@@ -28,6 +27,7 @@ def _rank(values: Tensor) -> int:
 
 
 def _need_rank(dim: int, values: Tensor, spare: int) -> None:
+    """Refuse a `dim` that leaves fewer than `spare` of the directions that the features span."""
     rank = _rank(values)
     need(1 <= dim <= rank - spare, f"dim is {dim}, and the training features span only {rank} dimensions")
 
@@ -68,7 +68,7 @@ class ENCORE(Detector):
         return vectors[:, :dim]
 
     def _energy(self, z: Tensor, compared: Tensor) -> Tensor:
-        """With `kappa` from the direction `z`, and the cosines of the direction `compared`."""
+        """Return the energy of the cosines of the direction `compared`, with `kappa` from the direction `z`."""
         kappa = (self.lam * (z @ self.directions).norm(dim=1, keepdim=True)).exp()
         return energy(kappa * (compared @ self.prototypes.T))
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
 from ltood.detectors.linalg import unit
 from ltood.detectors.registry import register_detector
 from ltood.detectors.scores.logits import max_softmax
-from ltood.detectors.training import Training
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 BINS = 100
@@ -69,7 +68,7 @@ class WeiPer(Detector):
         return (torch.addmm(self.head_bias.double(), h, head.double().T) for head in self.heads)
 
     def _describe(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each image's two histograms (N, BINS), and its mean top probability (N,)."""
+        """Return each image's two histograms (N, BINS), and its mean top probability (N,)."""
         of_logits = h.new_zeros(h.shape[0], BINS)
         confidence = h.new_zeros(h.shape[0])
         for logits in self._logits(h):
@@ -79,14 +78,14 @@ class WeiPer(Detector):
 
 
 def _range(chunks: Iterator[Tensor], count: int) -> Tensor:
-    """The least and the largest value, moved apart by the mean gap between `count` values."""
+    """Return the least and the largest value, moved apart by the mean gap between `count` values."""
     low, high = torch.stack([torch.stack(chunk.aminmax()) for chunk in chunks]).aminmax()
     gap = (high - low) / count
     return torch.stack([low - gap, high + gap])
 
 
 def _histogram(values: Tensor, bounds: Tensor) -> Tensor:
-    """The share of each row's values in each bin. Values outside the bounds are in none."""
+    """Return the share of each row's values in each bin. Values outside the bounds are in none."""
     bins = ((values - bounds[0]) * (BINS / (bounds[1] - bounds[0])) + 1).clamp(0, BINS + 1).long()
     counts = values.new_zeros(values.shape[0], BINS + 2).scatter_add_(1, bins, torch.ones_like(values))
     return counts[:, 1:-1] / values.shape[1]

@@ -1,14 +1,13 @@
-"""ltood's own detector: three scores from the last layer, plus an alarm from the middle of the network."""
+"""ltood's own blends of several scores, each standardised over training images that are scored as if new."""
 
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.errors import need
-from ltood.detectors.linalg import energy, squared_distances, unit
+from ltood.detectors.linalg import CHUNK, ClassStatistics, energy, squared_distances, unit, whitening
 from ltood.detectors.registry import register_detector
-from ltood.detectors.scores.left_out import hpm_metric, left_out, log_distance, standardisation
-from ltood.detectors.training import Training
+from ltood.detectors.scores.mahalanobis import NO_COVARIANCE
+from ltood.detectors.training import Training, need
 from ltood.errors import require
 
 RIDGE = 1.0  # relative to the mean variance, as in `hpm`
@@ -101,8 +100,95 @@ def _log_angle(cosines: Tensor) -> Tensor:
 
 
 def _by_class(z: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The mean and deviation of standardised values in each class, drawn towards 0 and 1 where it is small."""
+    """Return the mean and deviation of standardised values in each class, drawn towards 0 and 1 where it is small."""
     counts = torch.bincount(labels, minlength=classes) + PRIOR_IMAGES
     mean = z.new_zeros(classes).index_add_(0, labels, z) / counts
     squares = z.new_full((classes,), PRIOR_IMAGES).index_add_(0, labels, (z - mean[labels]).square())
     return mean, (squares / counts).sqrt()
+
+
+@register_detector
+class GuardedMSP(Detector):
+    """`log((1 - p) / p) + weight * max(std(log hpm) - margin, 0)`, where `p` is the largest softmax probability.
+
+    On a frozen backbone `msp` tells look-alike classes apart best, but it can be confident about noise. `hpm` is never
+    fooled by that, but it takes a known class in another light for unknown. So it counts only far beyond the training
+    images, over which `std` standardises, each left out of its own fit. Elsewhere this ranks images as `msp` does.
+    """
+
+    name = "guarded_msp"
+    sweep = {"margin": (1.0, 2.0, 3.0, 5.0)}
+    weight: float = 4.0
+    margin: float = 3.5
+
+    def check(self) -> None:
+        require(self.weight >= 0, "weight cannot be negative")
+
+    def learn(self, training: Training) -> None:
+        statistics = training.statistics(on_sphere=True)
+        self.whiten, self.centres = hpm_metric(statistics, RIDGE)
+        distances, _ = left_out(statistics, self.whiten, self.centres)
+        self.mean, self.scale = standardisation(log_distance(distances[statistics.counts[statistics.index] > 1]))
+
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        logits = logits.double()
+        gaps = logits - logits.amax(1, keepdim=True)
+        is_top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
+        log_odds = torch.where(is_top, 0, gaps.exp()).sum(1).clamp(min=1e-30).log()
+        distance = squared_distances(unit(features.double()) @ self.whiten, self.centres).amin(1)
+        return log_odds + self.weight * ((log_distance(distance) - self.mean) * self.scale - self.margin).clamp(min=0)
+
+
+def log_distance(distances: Tensor) -> Tensor:
+    return distances.clamp(min=1e-3).log()
+
+
+def hpm_metric(statistics: ClassStatistics, relative_ridge: float) -> tuple[Tensor, Tensor]:
+    """Return HPM's whitening matrix, and the whitened class means."""
+    need(statistics.mean_variance > 0, NO_COVARIANCE)
+    whiten = whitening(*statistics.pooled_spectrum, relative_ridge * statistics.mean_variance)
+    return whiten, statistics.means @ whiten
+
+
+def standardisation(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean of each column, and the factor that gives it deviation 1; a constant column's is 0."""
+    deviation = values.std(0)
+    return values.mean(0), torch.where(deviation > 1e-9, 1 / deviation, 0)
+
+
+def left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each training image's least distance and largest cosine to a class mean, by a fit to the other images.
+
+    With few images for the width, a fitted image scores far lower than a new one, and all alike. Leaving out an image
+    with the whitened residual `r` moves its class's mean by `-r / (n - 1)`, and by Sherman and Morrison's formula it
+    turns the inner product `a.b` into `a.b + gain (r.a) (r.b)`.
+    """
+    origin = centres.mean(0)
+    means = centres - origin
+    products = means @ means.T
+    # Made beforehand: small results that outlive each chunk's large matrices would keep their memory from being reused.
+    distances, cosines = centres.new_empty(2, len(statistics.features))
+    for start in range(0, len(distances), CHUNK):
+        rows = slice(start, start + CHUNK)
+        index = statistics.index[rows]
+        own = index[:, None]
+        x = statistics.mapped(statistics.features[rows]) @ whiten - origin
+        r = x - means[index]
+        r_r = r.square().sum(1, keepdim=True)
+        r_x = (r * x).sum(1, keepdim=True)
+        shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
+        gain = 1 / (statistics.freedom / (1 + shift) - r_r)
+
+        x_mean = x @ means.T
+        r_mean = x_mean - products[index]
+        mean_mean = products.diagonal().expand_as(r_mean)
+        mean_mean = mean_mean.scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
+        x_mean.scatter_add_(1, own, -shift * r_x)
+        r_mean.scatter_add_(1, own, -shift * r_r)
+
+        x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
+        mean_mean += gain * r_mean.square()
+        x_mean += gain * r_x * r_mean
+        distances[rows] = (x_x - 2 * x_mean + mean_mean).amin(1)
+        cosines[rows] = (x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1)
+    return distances, cosines
