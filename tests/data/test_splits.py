@@ -15,7 +15,7 @@ from torchvision.datasets import CIFAR10, DTD, MNIST, SVHN
 import ltood
 from ltood.data.sources.source import open_source
 from ltood.data.sources.standard import ARCHIVES, read_standard
-from ltood.data.splitting.longtail import long_tail, long_tail_counts, shot_groups
+from ltood.data.splitting.longtail import leftover, long_tail, long_tail_counts, shot_groups
 from tests.support import noise, serving
 
 CIFAR10_LT = [5000, 2997, 1796, 1077, 645, 387, 232, 139, 83, 50]
@@ -27,10 +27,68 @@ def test_the_standard_counts():
     assert [sum(long_tail_counts(5000, 10, ratio)) for ratio in (50, 10)] == [13996, 20431]
 
 
-def test_the_standard_groups():
-    for counts, sizes in ((CIFAR10_LT, [3, 4, 3]), (long_tail_counts(500, 100, 100), [34, 34, 32])):
-        assert [mask.sum() for mask in shot_groups(np.array(counts)).values()] == sizes
-    assert [mask.sum() for mask in shot_groups(np.arange(1, 201)).values()] == [100, 81, 19]
+@pytest.mark.parametrize(
+    "profile",
+    [
+        *((*cifar, ratio) for cifar in ((5000, 10), (500, 100)) for ratio in (10, 50, 100)),
+        (1280, 100, 256),
+        (490, 100, 98),
+    ],
+)
+def test_the_standard_sets_of_up_to_100_classes_are_cut_into_thirds(profile):
+    counts = np.array(long_tail_counts(*profile))
+    groups = shot_groups(counts)
+    assert (groups["many"] == (counts > counts[int(0.34 * len(counts))])).all()
+    assert (groups["few"] == (counts < counts[int(0.67 * len(counts))])).all()
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        long_tail_counts(1280, 1000, 256),
+        np.repeat([1280, 101, 100, 20, 19, 5], [1, 384, 79, 400, 6, 130]),  # ImageNet-LT's 385, 479 and 136
+        long_tail_counts(4980, 365, 996),
+        long_tail_counts(1000, 8142, 500),
+    ],
+)
+def test_the_standard_sets_of_more_classes_are_cut_at_100_and_20_images(counts):
+    groups = shot_groups(counts := np.array(counts))
+    assert (groups["many"] == (counts > 100)).all() and (groups["few"] == (counts < 20)).all()
+
+
+@pytest.mark.parametrize("others", [[40, 30, 20], [200, 100], long_tail_counts(500, 89, 10), [9] * 150 + [10]])
+@pytest.mark.parametrize("scale", [1, 10])
+def test_a_new_class_of_four_leaves_eleven_of_five_few_shot(others, scale):
+    counts = scale * np.array([*others, *[5] * 11, 4])
+    assert shot_groups(counts[:-1])["few"][-11:].all() and shot_groups(counts)["few"][-12:].all()
+
+
+@given(st.lists(st.tuples(st.integers(1, 600), st.integers(1, 60)), min_size=1, max_size=8), st.integers(1, 600))
+def test_a_class_stays_few_shot_until_smaller_ones_fill_that_end(steps, added):
+    counts = np.repeat(*zip(*steps, strict=True))
+    after = np.append(counts, added)
+    left = counts[shot_groups(counts)["few"] & ~shot_groups(after)["few"][:-1] & (2 * counts <= counts.max())]
+    assert len(set(left)) <= 1
+    for size in set(left):
+        assert np.sum(after < size) >= min(len(after) - 1 - int(0.67 * len(after)), 32)
+        assert size >= min(20, counts.max() / 20)
+
+
+@pytest.mark.parametrize("imbalance", [3, 10, 30])
+def test_no_cut_jumps_as_small_classes_are_added(imbalance):
+    counts = np.array(long_tail_counts(5000, 140, imbalance))
+    for classes in range(2, 140):
+        before, after = shot_groups(counts[:classes]), shot_groups(counts[: classes + 1])
+        assert all(np.sum(before[end] != after[end][:-1]) <= 1 for end in ("many", "few"))
+
+
+@given(st.integers(1, 60), st.integers(0, 100))
+def test_leftover_gives_no_image_of_a_group_that_is_trained_on(group_count, seed):
+    labels = np.repeat([0, 1, 2], 30)
+    groups = np.random.default_rng(seed).integers(group_count, size=90)
+    kept = long_tail(labels, 10)
+    assert leftover(labels, kept, groups).tolist() == [i for i in range(90) if groups[i] not in groups[kept]]
+    assert leftover(labels, kept).tolist() == np.flatnonzero(~kept).tolist()
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,17 @@ GROUPS = ("many", "medium", "few")
 
 
 def long_tail_counts(largest: int, classes: int, imbalance: float) -> list[int]:
-    """The standard profile: exponential from `largest` down to `largest / imbalance`, truncated."""
+    """Return the standard class sizes: exponential from `largest` down to `largest / imbalance`, truncated."""
     return [max(int(largest * (1 / imbalance) ** (c / max(classes - 1, 1))), 1) for c in range(classes)]
 
 
 def frequency_rank(counts: np.ndarray) -> np.ndarray:
-    """0 for the largest class. Classes of equal size keep their label order."""
+    """Return each class's rank by size, 0 for the largest. Classes of equal size keep their label order."""
     return np.argsort(np.argsort(-counts, kind="stable"))
 
 
 def place_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each image, how many of its class come before it."""
+    """Return, for each image, how many of its class come before it."""
     order = np.argsort(labels, kind="stable")
     place = np.empty(len(labels), dtype=np.int64)
     place[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
@@ -24,7 +24,7 @@ def place_in_class(labels: np.ndarray) -> np.ndarray:
 
 
 def long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
-    """Which images stay: the first of each class in file order, as in every published baseline."""
+    """Return a mask of the images that stay: the first of each class in file order, as in every published baseline."""
     counts = np.bincount(labels)
     quota = np.zeros_like(counts)
     present = counts > 0
@@ -43,25 +43,25 @@ def leftover(labels: np.ndarray, kept: np.ndarray, groups: np.ndarray | None = N
 
 
 def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """A mask over the classes for each group. Classes with no training image are few-shot.
+    """Return a mask over the classes for each of `GROUPS`. Classes of one size share a group.
 
-    Up to 100 classes are cut into thirds by size, as CIFAR-LT is. More are cut at 100 and 20 images, as ImageNet-LT
-    is. Where the largest class is at least twice the smallest, neither end is left empty: the cut is then by thirds,
-    and classes of the largest and smallest size belong to their end even if they tie across a cut.
+    Up to 100 classes are cut into thirds by size, as CIFAR-LT is. Each further class lets either end grow by one, up
+    to ImageNet-LT's bounds of over 100 and under 20 images. So no cut jumps when a class is added.
+
+    A class with at most half the images of the largest stays few-shot until smaller classes fill that end without it.
+    One with under 20 images and under a twentieth of the largest is few-shot whatever is added.
 
     >>> {group: mask.tolist() for group, mask in shot_groups(np.array([500, 5, 500])).items()}
     {'many': [True, False, True], 'medium': [False, False, False], 'few': [False, True, False]}
     """
     sizes = np.sort(counts[counts > 0])[::-1]
     largest, smallest = sizes[[0, -1]]
-    is_imbalanced = largest >= 2 * smallest
-    if len(sizes) > 100 and (not is_imbalanced or (largest > 100 and smallest < 20)):
-        many = counts > 100
-        few = counts < 20
-    else:
-        many = counts > sizes[34 * len(sizes) // 100]
-        few = counts < sizes[67 * len(sizes) // 100]
-    if is_imbalanced:
-        many |= counts == largest
-        few |= counts == smallest
+    in_thirds = min(len(sizes), 100)
+    further = len(sizes) - in_thirds
+    top, bottom = 34 * in_thirds // 100, in_thirds - 1 - 67 * in_thirds // 100
+    top = np.clip(np.sum(sizes > 100), top, top + further)
+    bottom = np.clip(np.sum(sizes < 20), bottom, bottom + further)
+    few = counts < max(sizes[-bottom - 1], min(20, largest / 20))
+    few |= counts <= min(sizes[-max(bottom, 1)], largest / 2)
+    many = ~few & ((counts > sizes[top]) | ((counts == largest) & (largest >= 2 * smallest)))
     return {"many": many, "medium": ~many & ~few, "few": few}
