@@ -37,9 +37,7 @@ def report(
     from ltood.reporting.grouping.runs import find_folders
     from ltood.reporting.outputs import export as exporting
     from ltood.reporting.outputs.html import write_report
-    from ltood.reporting.outputs.terminal import print_table
-    from ltood.reporting.tables.curves import curve_tables
-    from ltood.reporting.tables.ranking import main_table, study_table
+    from ltood.reporting.outputs.terminal import print_comparisons
 
     path = Path(output).expanduser()
     require(path.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables")
@@ -48,9 +46,6 @@ def report(
     write_report(comparisons, path, rows)
     if export:
         exporting.export(comparisons, Path(export).expanduser(), figures, rows)
-    print_table(study_table(comparisons) or main_table(comparisons[0]))
-    for comparison in comparisons:
-        for table in curve_tables(comparison):
-            print_table(table)
-    print(f"\nReport: {path}")
+    print_comparisons(comparisons, verbose)
+    print(f"Report: {path}")
     return path

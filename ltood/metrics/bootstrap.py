@@ -10,7 +10,7 @@ DRAWS = 500
 
 
 def weighted_auroc(known: np.ndarray, ood: np.ndarray, known_times: np.ndarray, ood_times: np.ndarray) -> np.ndarray:
-    """AUROC for each column of `times`, which says how often a resample holds each image."""
+    """Return the AUROC for each column of `times`, which says how often a resample holds each image."""
     order = np.argsort(known)
     below = np.zeros((len(known) + 1, known_times.shape[1]), dtype=np.int32)
     np.cumsum(known_times[order], axis=0, out=below[1:])
@@ -20,7 +20,7 @@ def weighted_auroc(known: np.ndarray, ood: np.ndarray, known_times: np.ndarray, 
 
 
 def resampled_auroc(runs: list[dict[str, Scores]], draws: int = DRAWS) -> dict[str, np.ndarray]:
-    """By detector, the mean AUROC over OOD sets and runs in each resample.
+    """Return, by detector, the mean AUROC over OOD sets and runs in each resample.
 
     All detectors and runs see the same resamples, so their differences are paired.
 
@@ -54,7 +54,7 @@ def resampled_auroc(runs: list[dict[str, Scores]], draws: int = DRAWS) -> dict[s
 
 
 def interval(values: np.ndarray, measured: float | None = None) -> tuple[float, float]:
-    """The central 95% of the resampled values, widened if need be to hold the measured one.
+    """Return the central 95% of the resampled values, widened if need be to hold the measured one.
 
     >>> interval(np.arange(201.0)), interval(np.arange(201.0), measured=200)
     ((5.0, 195.0), (5.0, 200.0))

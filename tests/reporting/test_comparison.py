@@ -18,12 +18,12 @@ UNKNOWN_COST = {"train_seconds": None, "devices": None, "device_name": None}
 
 def seeds_by_name(*folders):
     [comparison] = compare(folders)
-    return {group.name: len(group.runs) for group in comparison.groups}
+    return {group.name: len(group.models) for group in comparison.groups}
 
 
 def main_table(*folders):
     [comparison] = compare(folders)
-    return ranking.main_table(comparison)
+    return ranking.study_table([comparison])
 
 
 def test_seeds_share_a_row_and_other_data_or_hardware_do_not(tmp_path):
@@ -37,7 +37,7 @@ def test_seeds_share_a_row_and_other_data_or_hardware_do_not(tmp_path):
             made(tmp_path / "e", data={"id": "other"}),
         ]
     )
-    table = ranking.main_table(first)
+    table = ranking.study_table([first])
     assert [(row["Model"], row["Seeds"], row["LES"]) for row in as_text(table)] == [
         ("pc_erm (on 1 × GPU A)", "2", "3.50 ± 0.71"),
         ("oe", "1", "4.00"),
@@ -108,7 +108,7 @@ def test_evaluations_of_the_same_weights_merge_and_share_a_cost(tmp_path):
         ({"given": {"relative_ridge": 1.0}}, ["hpm"]),
         ({"given": {"ridge": 1e-4}}, ["hpm", "hpm (ridge 0.0001)"]),
         ({"tuned": True}, ["hpm", "hpm (tuned)"]),
-        ({"keep": 90}, ["hpm (keep 95)", "hpm (keep 90)"]),
+        ({"keep": 90}, ["hpm", "hpm (keep 90)"]),
         ({"mean": {"auroc": 1, "fpr95": 1}}, ["hpm", "hpm (in b)"]),
     ],
 )

@@ -7,7 +7,9 @@ from ltood.metrics.thresholds import Scores
 
 
 def scores(known, ood):
-    return Scores(known, {"a": ood}, known, np.zeros(len(known), int), {"a": np.full(len(ood), -1)}, None, None)
+    return Scores(
+        known, {"a": ood}, known, np.zeros(len(known), int), {"a": np.full(len(ood), -1)}, None, np.ones(1, int)
+    )
 
 
 def interval(known, ood):

@@ -8,13 +8,13 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import roc_curve
 
+from ltood.api.finished import Run
 from ltood.metrics.thresholds import Scores
 from ltood.reporting.figures.cost import cost_charts, pareto_front
 from ltood.reporting.figures.one_run import mean_roc
 from ltood.reporting.grouping.comparison import compare
 from ltood.reporting.grouping.paper import paper_rows
 from ltood.reporting.outputs import export
-from ltood.reporting.outputs.terminal import print_threshold
 from ltood.reporting.publish import publish
 from ltood.reporting.tables import decisions, ranking
 from tests.reporting.folders import CLASSES, as_text, made, stored
@@ -32,7 +32,7 @@ def test_the_pareto_front():
 def test_roc_curves_are_scikit_learns():
     rng = np.random.default_rng(0)
     known, ood = rng.normal(size=100), rng.normal(1, size=70)
-    scores = Scores(known, {"a": ood}, known, np.zeros(100, int), {"a": np.full(70, -1)}, None, None)
+    scores = Scores(known, {"a": ood}, known, np.zeros(100, int), {"a": np.full(70, -1)}, None, np.ones(1, int))
     fpr, tpr, _ = roc_curve(np.arange(170) >= 100, np.r_[known, ood], drop_intermediate=False)
     grid = np.linspace(0, 1, 21)
     assert mean_roc(scores, grid) == pytest.approx([tpr[fpr <= x + 1e-9].max() for x in grid])
@@ -56,15 +56,14 @@ def test_every_view_carries_the_verdict_the_copies_the_warnings_and_an_early_sto
     printed = [capsys.readouterr().out]
     publish(folder, [], 0)
     printed.append(capsys.readouterr().out)
-    print_threshold(folder, "hpm", folder.scores["hpm"].operating_point(90))
-    printed.append(capsys.readouterr().out)
-    assert all(view.split("\n")[1] == VERDICT for view in printed)
+    printed.append(str(Run(folder.path)))
+    assert all(view.strip().startswith(VERDICT) for view in printed)
     written = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".html", ".md", ".tex", ".csv")]
     assert len(written) == 11
     for view in printed + written:
         for said in (VERDICT, "copies", "307 in all: 305 in test", "Near chance.", "stopped early at step 9 of 80"):
             assert said in view
-        assert "354" in view or "Test images" in view
+        assert "354" in view or "Test images" in view or "n=" in view
 
 
 def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measurements(tmp_path, capsys):
@@ -78,7 +77,7 @@ def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measuremen
         default_reason="It has the best estimate.",
         evidence={"summary": "The first BatchNorm fits."},
     )
-    publish(folder, [], 0)
+    publish(folder, [], 0, verbose=True)
     out, err = capsys.readouterr()
     assert "failed" not in err
     for view in (out, folder.report_file.read_text()):
@@ -127,7 +126,7 @@ def test_a_stated_cost_is_not_called_measured(is_stated, tmp_path):
     [comparison] = compare([made(tmp_path, cost={"stated": is_stated})])
     [chart] = cost_charts(comparison)
     legend = [entry.get_text() for entry in chart.figure.legends[0].get_texts()]
-    table = export.markdown(ranking.main_table(comparison))
+    table = export.markdown(ranking.study_table([comparison]))
     assert ("Measured here" in legend) == ("Timed on" in table) == ("36.0 (stated)" not in table) == (not is_stated)
 
 

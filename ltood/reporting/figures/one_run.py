@@ -1,34 +1,33 @@
 """One run's figures: its scores, and the geometry of its features."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from ltood.data.splitting.longtail import shot_groups
 from ltood.metrics.thresholds import Scores
 from ltood.reporting.figures.style import GREY, GROUP_COLOURS, Chart, legend_above, log_scale, new_axes, styled
-from ltood.reporting.grouping.rows import MEAN
-from ltood.reporting.grouping.runs import Run
+from ltood.reporting.grouping.runs import MEAN, EvaluatedModel
 
 MOST_CURVES = 8
 
 
 @styled()
-def run_charts(run: Run) -> list[Chart]:
-    """Those that the run has the data for."""
-    label = run.default_detector
-    scores = run.detectors[label].scores
-    threshold = run.detectors[label].record["threshold"]["value"]
-    charts = [_roc(run)] if scores.ood else []
+def run_charts(model: EvaluatedModel) -> list[Chart]:
+    """Draw the charts that the model has the data for."""
+    label = model.default_detector
+    scores = model.detectors[label].scores
+    threshold = model.detectors[label].record["threshold"]["value"]
+    charts = [_roc(model)] if scores.ood else []
     charts += [_histograms(label, scores, threshold), _rejection(label, scores, threshold)]
-    if geometry := run.results["geometry"]:
-        charts += _geometry(geometry, scores.counts)
+    if geometry := model.results["geometry"]:
+        charts += _geometry(geometry, scores)
     return charts
 
 
 def mean_roc(scores: Scores, rejected: np.ndarray) -> np.ndarray:
-    """The share of OOD caught when at most each share of ID is rejected, averaged over the OOD sets."""
+    """Return the share of OOD caught when at most each share of ID is rejected, averaged over the OOD sets."""
     curves = []
     for name in scores.ood:
         known, _, ood = scores.sides(name)
@@ -37,13 +36,13 @@ def mean_roc(scores: Scores, rejected: np.ndarray) -> np.ndarray:
     return np.mean(curves, 0)
 
 
-def _roc(run: Run) -> Chart:
+def _roc(model: EvaluatedModel) -> Chart:
     figure, axes = new_axes("ID rejected (%)", "OOD caught (%)")
-    aurocs = {label: scored.rows[MEAN].figures["auroc"] for label, scored in run.detectors.items()}
+    aurocs = {label: entry.rows[MEAN].figures["auroc"] for label, entry in model.detectors.items()}
     rejected = np.linspace(0, 1, 201)
     axes.plot([0, 100], [0, 100], ":", color=GREY, lw=0.8)
     for label in sorted(aurocs, key=lambda label: -aurocs[label])[:MOST_CURVES]:
-        caught = mean_roc(run.detectors[label].scores, rejected)
+        caught = mean_roc(model.detectors[label].scores, rejected)
         axes.plot(100 * rejected, 100 * caught, lw=1.3, label=f"{label} {aurocs[label]:.1f}")
     axes.set(xlim=(0, 100), ylim=(0, 101))
     axes.legend(loc="lower right", labelspacing=0.25, handlelength=1.2)
@@ -56,23 +55,26 @@ def _histograms(label: str, scores: Scores, threshold: float) -> Chart:
     outliers = np.concatenate([np.empty(0), *scores.outliers().values()])
     low, high = np.percentile(np.concatenate([scores.test, outliers]), [0.2, 99])
     edges = np.histogram_bin_edges([], 40, (min(low, threshold), max(high, threshold)))
-    groups = {name: scores.test[mask[scores.labels]] for name, mask in scores.groups.items()}
-    shown = [name for name in ("many", "few") if len(groups[name])] or ["medium"]
-    series = [("OOD", outliers, GREY)] if len(outliers) else []
-    series += [(f"{name}-shot ID", groups[name], GROUP_COLOURS[name]) for name in shown]
-    for name, values, colour in series:
-        density = np.histogram(values, edges)[0] / max(len(values), 1) / np.diff(edges)
-        axes.stairs(
-            density, edges, label=name, color=colour, fill=name == "OOD", alpha=0.35 if name == "OOD" else 1, lw=1.3
-        )
+    series = {"OOD": outliers} | {name: scores.test[mask[scores.labels]] for name, mask in scores.groups.items()}
+    for name, values in series.items():
+        if len(values):
+            density = np.histogram(values, edges)[0] / len(values) / np.diff(edges)
+            axes.stairs(
+                density, edges, label=name, color=GROUP_COLOURS.get(name, "#cfd3d7"), fill=name == "OOD", lw=1.3
+            )
     axes.axvline(threshold, color="black", ls="--", lw=0.8, label="Threshold")
     legend_above(axes)
-    return Chart("scores", "Scores", "Images to the right of the threshold are rejected.", figure)
+    return Chart(
+        "scores",
+        "Scores",
+        "Known images by the size of their class, and OOD ones. Those right of the threshold are rejected.",
+        figure,
+    )
 
 
-def _by_class_size(axes: Axes, values: Any, counts: np.ndarray) -> None:
-    values = np.array(values, dtype=float)
-    for name, mask in shot_groups(counts).items():
+def _by_class_size(axes: Axes, by_class: Sequence[float | None], scores: Scores) -> None:
+    values, counts = np.array(by_class, dtype=float), scores.counts
+    for name, mask in scores.groups.items():
         if (mask := mask & (counts > 0) & ~np.isnan(values)).any():
             axes.scatter(counts[mask], values[mask], 14, GROUP_COLOURS[name], alpha=0.7, lw=0, label=f"{name}-shot")
             axes.hlines(values[mask].mean(), counts[mask].min() / 1.1, counts[mask].max() * 1.1, GROUP_COLOURS[name])
@@ -85,18 +87,18 @@ def _by_class_size(axes: Axes, values: Any, counts: np.ndarray) -> None:
 def _rejection(label: str, scores: Scores, threshold: float) -> Chart:
     figure, axes = new_axes("Training images in the class", "ID rejected (%)")
     rejected = {row["label"]: row["rejected"] for row in scores.rejected_by_class(threshold)}
-    _by_class_size(axes, [rejected.get(label) for label in range(len(scores.counts))], scores.counts)
+    _by_class_size(axes, [rejected.get(label) for label in range(len(scores.counts))], scores)
     caption = f"A point a class, at the threshold of {label}. Bars are the groups' means."
     return Chart("rejection", "Rejection against class size", caption, figure)
 
 
 def _varies(values: list[float | None]) -> bool:
-    """Features that are scaled to one length differ only by rounding, which is not worth a chart."""
+    """Say whether values differ by more than rounding. The lengths of normalised features do not."""
     known = [value for value in values if value is not None]
     return bool(known) and not np.allclose(known, known[0], rtol=1e-4, atol=0)
 
 
-def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
+def _geometry(geometry: dict[str, Any], scores: Scores) -> list[Chart]:
     charts = []
     ratio = geometry["radius"]["tail_head_ratio"]
     for key, title, unit, caption in (
@@ -110,7 +112,7 @@ def _geometry(geometry: dict[str, Any], counts: np.ndarray) -> list[Chart]:
     ):
         if geometry[key] and _varies(geometry[key]["classes"]):
             figure, axes = new_axes("Training images in the class", unit)
-            _by_class_size(axes, geometry[key]["classes"], counts)
+            _by_class_size(axes, geometry[key]["classes"], scores)
             charts.append(Chart(key, title, caption, figure))
     if spectra := {name: spectrum for name, spectrum in geometry["spectra"].items() if spectrum}:
         figure, axes = new_axes("Direction", "Eigenvalue + ridge (largest = 1)")

@@ -42,6 +42,7 @@ class Chart(NamedTuple):
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Apply the look inside this block only, so that the user's own settings of matplotlib stay as they are."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's text is drawn with the reader's fonts
         yield
@@ -54,8 +55,8 @@ def new_axes(x: str, y: str, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Fi
 
 
 def legend_above(axes: Axes) -> None:
-    """In one line over the axes, where it covers no point."""
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderaxespad=0, columnspacing=1, handlelength=1)
+    """Put the legend in one line over the axes, where it covers no point."""
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, columnspacing=1, handlelength=1)
 
 
 def log_scale(axes: Axes, which: str, decades: float = 3) -> None:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ltood.provenance import Progress
 from ltood.reporting.grouping import naming
-from ltood.reporting.grouping.rows import MEAN, Part
-from ltood.reporting.grouping.runs import Evaluation, Run, merged_runs, named_evaluations
-from ltood.reporting.tables.sentences import stop_phrase
+from ltood.reporting.grouping.runs import MEAN, EvaluatedModel, Part, evaluated_models, name_detectors
 from ltood.results import DataRecord, device_hours, stopped_early
 from ltood.run.folder import RunFolder
 
@@ -26,48 +25,44 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SeedGroup:
-    """Finished runs that differ only in their seed, or one run that stopped early. Tables give it one line."""
+    """Models that differ only in their seed, or one that stopped early. Tables give the group one line."""
 
     name: str
-    runs: list[Run]
+    models: list[EvaluatedModel]
 
     @property
-    def first(self) -> Run:
-        return self.runs[0]
-
-    @property
-    def evaluations(self) -> list[Evaluation]:
-        return [evaluation for run in self.runs for evaluation in run.evaluations]
+    def first(self) -> EvaluatedModel:
+        return self.models[0]
 
     @property
     def detectors(self) -> list[str]:
-        return list(dict.fromkeys(name for run in self.runs for name in run.detectors))
+        return list(dict.fromkeys(name for model in self.models for name in model.detectors))
 
-    def over_seeds(self, value: Callable[[Run], float | None]) -> Spread | None:
-        values = [found for run in self.runs if (found := value(run)) is not None]
+    def over_seeds(self, value: Callable[[EvaluatedModel], float | None]) -> Spread | None:
+        values = [found for model in self.models if (found := value(model)) is not None]
         if not values:
             return None
         deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
-        return Spread(float(np.mean(values)), deviation, len(values), len(self.runs))
+        return Spread(float(np.mean(values)), deviation, len(values), len(self.models))
 
     def figure(self, detector: str, key: str, part: Part = MEAN) -> Spread | None:
-        return self.over_seeds(lambda run: run.figure(detector, part, key))
+        return self.over_seeds(lambda model: model.figure(detector, key, part))
 
     def accuracy(self, classes: str = "all") -> Spread | None:
-        return self.over_seeds(lambda run: run.results["accuracy"][classes])
+        return self.over_seeds(lambda model: model.results["accuracy"][classes])
 
     @property
     def best_auroc(self) -> Spread | None:
-        return self.over_seeds(lambda run: run.best_auroc)
+        return self.over_seeds(lambda model: model.best_auroc)
 
     @property
     def les(self) -> Spread | None:
-        return self.over_seeds(lambda run: run.les)
+        return self.over_seeds(lambda model: model.les)
 
     @property
     def device_seconds(self) -> Spread | None:
-        """None unless the whole cost is known."""
-        return self.over_seeds(lambda run: 3600 * hours if (hours := device_hours(run.cost)) else None)
+        """The cost, or None unless all of it is known."""
+        return self.over_seeds(lambda model: 3600 * hours if (hours := device_hours(model.cost)) else None)
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ class Comparison:
     groups: list[SeedGroup]
 
     def by_hardware(self) -> dict[str, list[SeedGroup]]:
-        """The groups whose whole cost is known. Times compare only within one of these."""
+        """Return the groups whose whole cost is known, by their hardware. Times compare only within one kind."""
         timed = defaultdict(list)
         for group in self.groups:
             if group.first.hardware and group.device_seconds:
@@ -87,58 +82,72 @@ class Comparison:
 
 
 def compare(folders: Sequence[RunFolder]) -> list[Comparison]:
-    """One comparison for each collection of images."""
-    evaluations = named_evaluations(folders)
-    described = [evaluation.results["data"] for evaluation in evaluations]
+    """Return one comparison for each collection of images. A folder that is given twice counts once."""
+    by_path = {folder.path.resolve(): folder for folder in folders}
+    described = [folder.results["data"] for folder in by_path.values()]
     # A run that began in format 1 has the old id as its own, and joins a newer run that was on the same images.
     successors = {data["format1_id"]: data["id"] for data in described if data["format1_id"] != data["id"]}
-    data_ids = [successors.get(data["id"], data["id"]) for data in described]
+    by_data: dict[str, dict[str, RunFolder]] = defaultdict(dict)
+    for name, folder, data in zip(naming.folder_names(list(by_path)), by_path.values(), described, strict=True):
+        by_data[successors.get(data["id"], data["id"])][name] = folder
+    detector_names = name_detectors(by_path.values())
     comparisons = []
-    for data_id, runs in merged_runs(evaluations, data_ids).items():
+    for data_id, named in by_data.items():
         data = next(data for data in described if data["id"] == data_id)
-        seeds = sorted(_seeds(runs), key=lambda group: not group[0].uses_outliers)  # as the paper groups them
+        seeds = _seeds(list(evaluated_models(named, detector_names)))
+        seeds.sort(key=lambda models: not models[0].uses_outliers)  # as the HPM paper orders them
         comparisons.append(Comparison(data, list(map(SeedGroup, _names(seeds), seeds))))
     return comparisons
 
 
-def _training(run: Run) -> Hashable:
-    return run.results["method"], run.results["recipe"], run.hardware, run.cost.get("stated", False)
-
-
-def _recorded_epochs(run: Run) -> float | None:
-    """How far a run came whose progress was not recorded, as in format 1."""
-    if run.results["progress"] is not None:
+def stop_phrase(progress: Progress | None) -> str | None:
+    """Say where a training stopped, if it stopped early."""
+    if not progress or not stopped_early(progress):
         return None
-    return max((point["epoch"] for point in run.results["history"] if "epoch" in point), default=None)
+    planned = f" of {progress['planned_steps']:,}" if progress["planned_steps"] else ""
+    return f"stopped early at step {progress['steps']:,}{planned}"
 
 
-def _seeds(runs: Sequence[Run]) -> list[list[Run]]:
-    """A run joins the others of its training unless it is shorter, or one of them already has its seed."""
+def _training(model: EvaluatedModel) -> Hashable:
+    results = model.results
+    code = (results["settings"] or {}).get("plugin.code")
+    return results["method"], results["recipe"], str(code), model.hardware, model.cost.get("stated", False)
+
+
+def _recorded_epochs(model: EvaluatedModel) -> float | None:
+    """Return how far a training came whose progress was not recorded, as in format 1."""
+    if model.results["progress"] is not None:
+        return None
+    return max((point["epoch"] for point in model.results["history"] if "epoch" in point), default=None)
+
+
+def _seeds(models: Sequence[EvaluatedModel]) -> list[list[EvaluatedModel]]:
+    """Group the models by their training. One that is shorter, or repeats another's seed, stands alone."""
     longest: dict[Hashable, float] = defaultdict(float)
-    for run in runs:
-        longest[_training(run)] = max(longest[_training(run)], _recorded_epochs(run) or 0)
-    groups: dict[Hashable, list[Run]] = {}
-    for run in runs:
-        key = _training(run)
-        seed = run.results["seed"]
-        is_short = stopped_early(run.results["progress"]) or _recorded_epochs(run) not in (None, longest[key])
+    for model in models:
+        longest[_training(model)] = max(longest[_training(model)], _recorded_epochs(model) or 0)
+    groups: dict[Hashable, list[EvaluatedModel]] = {}
+    for model in models:
+        key = _training(model)
+        seed = model.results["seed"]
+        is_short = stopped_early(model.results["progress"]) or _recorded_epochs(model) not in (None, longest[key])
         is_repeat = seed is not None and any(other.results["seed"] == seed for other in groups.get(key, []))
-        groups.setdefault(run if is_short or is_repeat else key, []).append(run)
+        groups.setdefault(model if is_short or is_repeat else key, []).append(model)
     return list(groups.values())
 
 
-def _names(seeds: Sequence[list[Run]]) -> list[str]:
-    """The method, then whatever it takes to tell the groups apart, the most telling first."""
-    firsts = [runs[0] for runs in seeds]
-    names: list[naming.Name] = [(run.results["method"],) for run in firsts]
-    names = naming.with_differences(names, [run.results["settings"] for run in firsts])
-    for place, run in enumerate(firsts):
-        if stop := stop_phrase(run.results["progress"]):
+def _names(seeds: Sequence[list[EvaluatedModel]]) -> list[str]:
+    """Name each group by its method, and then by whatever tells it from the others, the most telling first."""
+    firsts = [models[0] for models in seeds]
+    names: list[naming.Name] = [(model.results["method"],) for model in firsts]
+    names = naming.with_differences(names, [model.results["settings"] for model in firsts])
+    for place, model in enumerate(firsts):
+        if stop := stop_phrase(model.results["progress"]):
             names[place] += (stop,)
-    names = naming.with_differences(names, [{"on": run.hardware} for run in firsts])
+    names = naming.with_differences(names, [{"on": model.hardware} for model in firsts])
     epochs = map(_recorded_epochs, firsts)
     names = naming.with_differences(names, [{"to epoch": epoch} if epoch else None for epoch in epochs])
-    names = naming.with_differences(names, [{"": run.name} for run in firsts])
+    names = naming.with_differences(names, [{"": model.name} for model in firsts])
     spelled = [naming.spell(name) for name in names]
     uses = Counter(spelled)  # a user may have called a method just what another group is called here
-    return [name if uses[name] == 1 else f"{name} in {run.name}" for name, run in zip(spelled, firsts, strict=True)]
+    return [name if uses[name] == 1 else f"{name} in {one.name}" for name, one in zip(spelled, firsts, strict=True)]

@@ -1,18 +1,19 @@
 """Names that say what tells things apart, such as `pc_erm (tau 0.5)`."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 Name = tuple[str, ...]  # the plain name, then the details that go in brackets
-Settings = Mapping[str, Any]
+Settings = Mapping[str, object]
 
 MOST_DETAILS = 3
 
 
 def spell(name: Name) -> str:
-    """
+    """Write a name with its details in brackets.
+
     >>> spell(("pc_erm", "tau 0.5", "max_epochs 30"))
     'pc_erm (tau 0.5, max_epochs 30)'
     """
@@ -20,8 +21,8 @@ def spell(name: Name) -> str:
     return f"{plain} ({', '.join(details)})" if details else plain
 
 
-def show_value(value: Any) -> str:
-    """A setting's value, as one would type it.
+def show_value(value: object) -> str:
+    """Write a setting's value as one would type it.
 
     >>> show_value([1.0, 0.25, True, None])
     '[1, 0.25, true, null]'
@@ -36,20 +37,16 @@ def show_value(value: Any) -> str:
         return f"[{', '.join(map(show_value, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {show_value(value[key])}" for key in sorted(value)) + "}"
-    return str(value)
+    is_digest = isinstance(value, str) and re.fullmatch("[0-9a-f]{16,}", value)
+    return str(value)[:8] if is_digest else str(value)
 
 
 def _distinct(settings: Sequence[Settings], keys: Sequence[str]) -> int:
     return len({tuple(show_value(one.get(key)) for key in keys) for one in settings})
 
 
-def differing_keys(settings: Sequence[Settings]) -> list[str]:
-    keys = dict.fromkeys(key for one in settings for key in one)
-    return [key for key in keys if _distinct(settings, [key]) > 1]
-
-
 def short_keys(keys: Sequence[str]) -> dict[str, str]:
-    """Each dotted key's last word, unless another key ends in it too.
+    """Shorten each dotted key to its last word, unless another key ends in it too.
 
     >>> list(short_keys(["model.tau", "model.optimizer.name", "data.name"]).values())
     ['tau', 'model.optimizer.name', 'data.name']
@@ -60,8 +57,8 @@ def short_keys(keys: Sequence[str]) -> dict[str, str]:
 
 
 def telling_keys(settings: Sequence[Settings]) -> list[str]:
-    """All keys that differ; of many, only those that it takes to tell the settings apart."""
-    keys = differing_keys(settings)
+    """Return the keys whose values differ, or of many such keys only those that tell the settings apart."""
+    keys = [key for key in dict.fromkeys(key for one in settings for key in one) if _distinct(settings, [key]) > 1]
     if len(keys) <= MOST_DETAILS:
         return keys
     chosen: list[str] = []
@@ -71,7 +68,7 @@ def telling_keys(settings: Sequence[Settings]) -> list[str]:
 
 
 def with_differences(names: Sequence[Name], settings: Sequence[Settings | None]) -> list[Name]:
-    """Equal names gain the settings in which they differ. One whose settings are None stays as it is.
+    """Add to equal names the settings in which they differ. One whose settings are None stays as it is.
 
     >>> with_differences([("a",), ("a",), ("b",)], [{"tau": 0.5, "lr": 1}, {"tau": 1, "lr": 1}, {"tau": 2}])
     [('a', 'tau 0.5'), ('a', 'tau 1'), ('b',)]
@@ -90,7 +87,7 @@ def with_differences(names: Sequence[Name], settings: Sequence[Settings | None])
 
 
 def folder_names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ending of each path that no other has.
+    """Return the shortest ending of each path that no other has.
 
     >>> folder_names([Path("/runs/a/seed0"), Path("/runs/b/seed0"), Path("/runs/c")])
     ['a/seed0', 'b/seed0', 'c']

@@ -1,92 +1,128 @@
-"""Finished runs. Evaluations of the same weights on the same images are one run, with all their detectors."""
+"""Finished runs as a report reads them: one model for each set of weights, with a row for each of its figures."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
 from ltood.errors import require
 from ltood.metrics.thresholds import Scores
 from ltood.provenance import Cost
 from ltood.reporting.grouping import naming
-from ltood.reporting.grouping.rows import MEAN, Part, Row, detector_rows
+from ltood.reporting.grouping.paper import PAPER_SIX
 from ltood.results import Best, DetectorResults, Results, device_hours, les
 from ltood.run.folder import RunFolder
 from ltood.runtime.progress import note
 
+METRICS = ("auroc", "fpr95", "fpr95_id", "aupr_in", "aupr_out")
 SAME_FIGURE = 0.05  # two evaluations may differ by this many points through the rounding of another device
 
 
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """One finished folder, under a name that no other folder in the report has."""
+class Part(NamedTuple):
+    """Which images a row is about: all, one group of OOD sets, one OOD set, or one group of ID classes."""
 
+    kind: Literal["mean", "ood_groups", "sets", "shots"]
     name: str
+
+
+MEAN = Part("mean", "mean")
+
+
+class Row(NamedTuple):
+    """One detector on one part of the images. A figure that is not known has no key."""
+
+    id_images: int
+    ood_images: int
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class DetectorEntry:
+    """One detector's entry in one folder's results."""
+
     folder: RunFolder
-
-    @property
-    def results(self) -> Results:
-        return self.folder.results
-
-
-@dataclass(frozen=True, eq=False)
-class Scored:
-    """One detector of one evaluation."""
-
-    evaluation: Evaluation
     label: str
 
     @property
     def record(self) -> DetectorResults:
-        return self.evaluation.results["detectors"][self.label]
+        return self.folder.results["detectors"][self.label]
 
     @property
     def scores(self) -> Scores:
-        return self.evaluation.folder.scores[self.label]
+        return self.folder.scores[self.label]
 
     @cached_property
     def rows(self) -> dict[Part, Row]:
-        return detector_rows(self.record, self.scores, self.evaluation.results["data"]["ood_groups"])
+        """The figures that every view draws from. The row `MEAN` also holds the threshold's rates and the estimate."""
+        record, scores, point = self.record, self.scores, self.record["threshold"]
+        outliers = {name: len(values) for name, values in scores.outliers().items()}
+        overall = {
+            **(record["mean"] or {}),
+            "keep": point["keep"],
+            "id_rejected": point["id_rejected"]["all"],
+            "worst_class_rejected": max((worst["rejected"] for worst in point["worst_classes"]), default=0.0),
+            "ood_recall": point["ood_recall"]["mean"],
+            **{f"estimate/{key}": value for key, value in (record["estimate"] or {}).items()},
+        }
+        rows = {MEAN: _row(len(scores.test), sum(outliers.values()), overall)}
+        for name, metrics in record["sets"].items():
+            known = len(scores.test) + len(scores.ood[name]) - outliers[name]  # SC-OOD counts some of a set as ID
+            figures = {**metrics, "ood_recall": point["ood_recall"]["sets"][name]}
+            rows[Part("sets", name)] = _row(known, outliers[name], figures)
+        group_of = self.folder.results["data"]["ood_groups"]
+        for name, metrics in record["ood_groups"].items():
+            images = sum(count for member, count in outliers.items() if group_of.get(member) == name)
+            rows[Part("ood_groups", name)] = _row(len(scores.test), images, metrics)
+        for name, classes in scores.groups.items():
+            if shot := record["shots"].get(name):
+                rows[Part("shots", name)] = _row(int(classes[scores.labels].sum()), sum(outliers.values()), shot)
+        return rows
 
-    def repeats(self, other: "Scored") -> bool:
+    def agrees_with(self, other: "DetectorEntry") -> bool:
         ours, theirs = self.rows[MEAN].figures, other.rows[MEAN].figures
-        agree = all(abs(ours.get(key, 0) - theirs.get(key, 0)) <= SAME_FIGURE for key in ("auroc", "id_rejected"))
-        return agree and _threshold_settings(self) == _threshold_settings(other)
+        return all(abs(ours.get(key, 0) - theirs.get(key, 0)) <= SAME_FIGURE for key in ("auroc", "id_rejected"))
+
+
+def _row(id_images: int, ood_images: int, figures: Mapping[str, object]) -> Row:
+    return Row(id_images, ood_images, {key: value for key, value in figures.items() if isinstance(value, int | float)})
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """One set of weights on one collection of images.
+class EvaluatedModel:
+    """One set of weights on one collection of images, however often it was evaluated there.
 
     Attributes:
-        evaluations: The one that knows most about the training comes first, and speaks for the run.
-        detectors: By names that mean the same settings in every run of the report.
+        folders: By their names in the report. The first knows most about the training, and speaks for the model.
+        detectors: By names that mean the same settings throughout the report.
     """
 
-    evaluations: list[Evaluation]
-    detectors: dict[str, Scored]
+    folders: dict[str, RunFolder]
+    detectors: dict[str, DetectorEntry]
 
     @property
     def name(self) -> str:
-        return self.evaluations[0].name
+        return next(iter(self.folders))
 
     @property
     def results(self) -> Results:
-        return self.evaluations[0].results
+        return self.folders[self.name].results
 
     @property
     def default_detector(self) -> str:
-        wanted = (self.evaluations[0], self.results["default_detector"])
-        return next(name for name, scored in self.detectors.items() if (scored.evaluation, scored.label) == wanted)
+        return next(name for name, entry in self.detectors.items() if entry.label == self.results["default_detector"])
+
+    @property
+    def default(self) -> DetectorEntry:
+        return self.detectors[self.default_detector]
 
     @property
     def cost(self) -> Cost:
-        """A measured cost comes before a stated one, and that before none."""
-        costs = [evaluation.results["cost"] for evaluation in self.evaluations]
+        """A measured cost if there is one, and else a stated one."""
+        costs = [folder.results["cost"] for folder in self.folders.values()]
         return min(
-            costs, key=lambda cost: (device_hours(cost) is None, not cost["train_seconds"], cost.get("stated", False))
+            costs, key=lambda cost: (not device_hours(cost), not cost["train_seconds"], bool(cost.get("stated")))
         )
 
     @property
@@ -101,9 +137,16 @@ class Run:
         return None if settings is None else "data.aux" in settings
 
     @property
+    def failed(self) -> set[str]:
+        """The labels of the detectors that crashed, and that no other evaluation of these weights made up for."""
+        crashed = {label for folder in self.folders.values() for label in folder.results.get("failed", {})}
+        return crashed - {entry.label for entry in self.detectors.values()}
+
+    @property
     def best(self) -> Best | None:
-        found = [best for evaluation in self.evaluations if (best := evaluation.results["best"])]
-        return max(found, key=lambda best: best["auroc"], default=None)
+        """The best of the paper's six scores. It is not known if one of them crashed."""
+        found = [best for folder in self.folders.values() if (best := folder.results["best"])]
+        return max(found, key=lambda best: best["auroc"]) if found and self.failed.isdisjoint(PAPER_SIX) else None
 
     @property
     def best_auroc(self) -> float | None:
@@ -113,13 +156,13 @@ class Run:
     def les(self) -> float | None:
         return les(self.best_auroc, self.cost)
 
-    def figure(self, detector: str, part: Part, key: str) -> float | None:
+    def figure(self, detector: str | None, key: str, part: Part = MEAN) -> float | None:
         row = self.detectors[detector].rows.get(part) if detector in self.detectors else None
         return row.figures.get(key) if row else None
 
 
 def find_folders(paths: Sequence[Path]) -> list[RunFolder]:
-    """Run folders, or folders of them. A folder that is passed over is named."""
+    """Return the finished runs among run folders, or folders of them, and name each one that is left out."""
     found = []
     for path in paths:
         require(path.exists(), f"{path} does not exist")
@@ -150,80 +193,47 @@ def _subfolders(folder: RunFolder) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(folder.path.glob("*/")) if path.is_dir()]
 
 
-def named_evaluations(folders: Sequence[RunFolder]) -> list[Evaluation]:
-    """A folder that is given twice counts once."""
-    by_path = {folder.path.resolve(): folder for folder in folders}
-    return list(map(Evaluation, naming.folder_names(list(by_path)), by_path.values()))
-
-
-def merged_runs(evaluations: Sequence[Evaluation], data_ids: Sequence[str]) -> dict[str, list[Run]]:
-    """The runs on each collection of images. `data_ids` says which one each evaluation is on."""
+def evaluated_models(
+    folders: Mapping[str, RunFolder], detector_names: Mapping[DetectorEntry, naming.Name]
+) -> Iterator[EvaluatedModel]:
+    """Join the folders that hold the same weights, so that they never count as seeds. All are on the same images."""
     by_weights = defaultdict(list)
-    for evaluation, data_id in zip(evaluations, data_ids, strict=True):
-        by_weights[data_id, evaluation.results["model_id"]].append(evaluation)
-    families = [sorted(family, key=_knowledge, reverse=True) for family in by_weights.values()]
-    by_family = [list(_detectors_of(family)) for family in families]
-    everything = [scored for detectors in by_family for scored in detectors]
-    names = dict(zip(everything, _detector_names(everything), strict=True))
-    kept = [_without_repeats(detectors, names) for detectors in by_family]
-    # AUROC does not depend on the threshold, so that enters a name only where one run holds several.
-    doubled = {name for run in kept for name, count in Counter(names[one] for one in run).items() if count > 1}
-    thresholds = [_threshold_settings(one) if names[one] in doubled else None for one in everything]
-    names = dict(zip(everything, naming.with_differences(list(names.values()), thresholds), strict=True))
-    runs = defaultdict(list)
-    for (data_id, _), family, detectors in zip(by_weights, families, kept, strict=True):
-        runs[data_id].append(Run(family, _by_name(detectors, names)))
-    return runs
+    for name, folder in folders.items():
+        by_weights[folder.results["model_id"]].append(name)
+    for names in by_weights.values():
+        names.sort(key=lambda name: _metadata_rank(folders[name].results), reverse=True)
+        detectors: dict[str, DetectorEntry] = {}
+        for name in names:
+            for label in folders[name].results["detectors"]:
+                entry = DetectorEntry(folders[name], label)
+                _add(detectors, detector_names[entry], entry, name)
+        yield EvaluatedModel({name: folders[name] for name in names}, detectors)
 
 
-def _knowledge(evaluation: Evaluation) -> tuple[int, ...]:
-    results = evaluation.results
+def _metadata_rank(results: Results) -> tuple[int, ...]:
     return results["settings"] is not None, results["progress"] is not None, results["format"]
 
 
-def _detectors_of(family: Sequence[Evaluation]) -> Iterator[Scored]:
-    return (Scored(evaluation, label) for evaluation in family for label in evaluation.results["detectors"])
-
-
-def _detector_names(everything: Sequence[Scored]) -> list[naming.Name]:
-    """Labels, with the settings that were given. A value that the fit derived is no setting."""
+def name_detectors(folders: Iterable[RunFolder]) -> dict[DetectorEntry, naming.Name]:
+    """Name each entry by its label, and by the code and the given parameters in which its namesakes differ."""
+    entries = [DetectorEntry(folder, label) for folder in folders for label in folder.results["detectors"]]
     params = defaultdict(list)
-    for scored in everything:
-        params[scored.label].append(scored.record["params"])
+    for entry in entries:
+        params[entry.label].append(entry.record["params"])
     settings = []
-    for scored in everything:
-        record = scored.record
+    for entry in entries:
+        record = entry.record
         # A value that every namesake ran with tells nothing apart, even if only one of them spelled it out.
-        given = {
-            key: value
-            for key, value in record["given"].items()
-            if any(other.get(key) != value for other in params[scored.label])
-        }
-        settings.append({"": record["name"], **given, "tuned": "" if record["tuned"] else None})
-    return naming.with_differences([(scored.label,) for scored in everything], settings)
+        given = {k: v for k, v in record["given"].items() if any(other.get(k) != v for other in params[entry.label])}
+        tuned = "" if record["tuned"] else None
+        settings.append({"": record["name"], **given, "tuned": tuned, "code": record.get("code")})
+    return dict(zip(entries, naming.with_differences([(entry.label,) for entry in entries], settings), strict=True))
 
 
-def _threshold_settings(scored: Scored) -> dict[str, Any]:
-    return {
-        "keep": scored.record["threshold"]["keep"],
-        "threshold from": scored.evaluation.results["calibration"]["on"],
-    }
-
-
-def _without_repeats(detectors: Sequence[Scored], names: dict[Scored, naming.Name]) -> list[Scored]:
-    kept: list[Scored] = []
-    for scored in detectors:
-        if not any(names[earlier] == names[scored] and scored.repeats(earlier) for earlier in kept):
-            kept.append(scored)
-    return kept
-
-
-def _by_name(detectors: Sequence[Scored], names: dict[Scored, naming.Name]) -> dict[str, Scored]:
-    """Where equal settings gave other figures, the later ones are named by their folder."""
-    by_name: dict[str, Scored] = {}
-    for scored in detectors:
-        name = names[scored]
-        if naming.spell(name) in by_name:
-            name += (f"in {scored.evaluation.name}",)
-        by_name[naming.spell(name)] = scored
-    return by_name
+def _add(detectors: dict[str, DetectorEntry], name: naming.Name, entry: DetectorEntry, folder: str) -> None:
+    """Add an entry, unless it only repeats a namesake. One with another `keep` or other figures says so in its name."""
+    keep = entry.record["threshold"]["keep"]
+    if detectors.setdefault(naming.spell(name), entry).record["threshold"]["keep"] != keep:
+        name += (f"keep {keep:g}",)
+    if not detectors.setdefault(naming.spell(name), entry).agrees_with(entry):
+        detectors[naming.spell((*name, f"in {folder}"))] = entry

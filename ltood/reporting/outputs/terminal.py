@@ -1,76 +1,130 @@
-"""Results as a person reads them in a terminal."""
+"""Results as plain text, for a terminal or a notebook. No table is wider than 100 columns."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
-from rich.text import Text
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
-from ltood.reporting.grouping.comparison import SeedGroup, compare
-from ltood.reporting.tables import decisions, notices, ranking, sentences
-from ltood.reporting.tables.cells import Cell, Table, show
+from tabulate import tabulate
+
+from ltood.reporting.grouping.comparison import Comparison, SeedGroup
+from ltood.reporting.tables import decisions, ranking, sentences
+from ltood.reporting.tables.cells import Cell, Column, Table, column
+from ltood.reporting.tables.curves import curve_tables
 from ltood.results import OperatingPoint
 from ltood.run.folder import RunFolder
 
-
-def _say(*lines: str, style: str = "") -> None:
-    for line in lines:
-        Console(emoji=False, highlight=False, soft_wrap=True).print(Text(line, style))
+WIDTH = 100
+NAME_WIDTHS = (60, 40, 30, 24, 18)  # a row's name is wrapped at the first of these at which its table fits
 
 
-def _text(cell: Cell) -> Text:
-    return Text(cell.value + cell.after_value, "bold" if cell.best else "")
+def _block(columns: list[Column], name_width: int = NAME_WIDTHS[-1], bold: bool = False) -> str:
+    def lines(cell: Cell) -> str:
+        figures = textwrap.fill(" / ".join(filter(None, [cell.value, cell.second])), 28)
+        figures = f"\033[1m{figures}\033[0m" if bold and cell.best else figures
+        return f"{figures}\n{textwrap.fill(cell.remark, 15)}".rstrip()
+
+    names = [textwrap.fill(str(name), name_width) for name in columns[0].cells]
+    rows = zip(names, *(map(lines, one.cells) for one in columns[1:]), strict=True)
+    titles = [lines(one.title) for one in columns]
+    aligned = ["left"] + ["right"] * (len(columns) - 1)
+    # As an ordinary row the titles get no padding of their own.
+    text = tabulate([titles, *rows], tablefmt="plain", disable_numparse=True, colalign=aligned).splitlines()
+    height = max(title.count("\n") for title in titles) + 1
+    return "\n".join([*text[:height], "-" * _width("\n".join(text[:height])), *text[height:]])
 
 
-def _draw(table: Table) -> None:
-    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for place, title in enumerate(table.header):
-        heading = Text(f"{title.value}\n{title.remark}" if title.remark else title.value)
-        drawn.add_column(heading, justify="right" if place else "left", no_wrap=True)
-    for row in table.rows:
-        drawn.add_row(*map(_text, row))
-    console = Console(width=10_000)  # a narrow terminal may wrap a line, but must not cut a number short
-    console.print()
-    console.print(drawn)
-    _say(table.caption)
+def _width(text: str) -> int:
+    return max(map(len, text.splitlines()))
 
 
-def _say_verdicts(verdicts: list[str]) -> None:
-    _say(*(f"\n{verdict}" for verdict in verdicts), style="bold red")
+def _fits(table: Table) -> bool:
+    return _width(_block(table.columns)) <= WIDTH
 
 
-def _say_cautions(cautions: list[str]) -> None:
-    _say(*(f"Note: {caution}" for caution in cautions), style="yellow")
+def as_text(table: Table, bold: bool = False) -> str:
+    """Lay a table out, in several blocks of columns if it is too wide for one."""
+    blocks = []
+    for block in table.split(lambda columns: _width(_block(columns)), WIDTH):
+        name_width = next((most for most in NAME_WIDTHS if _width(_block(block, most)) <= WIDTH), NAME_WIDTHS[-1])
+        blocks.append(_block(block, name_width, bold))
+    return "\n\n".join(blocks)
 
 
-def print_table(table: Table) -> None:
-    _say_verdicts(table.verdicts)
-    _draw(table)
-    _say_cautions(table.cautions)
+def _print(groups: Sequence[SeedGroup], tables: Iterable[Table | None], lines: Iterable[str], verbose: bool) -> None:
+    """Print the verdicts, the tables, some more lines and the cautions, each sentence once."""
+    collect = sentences.once if verbose else sentences.in_brief
+    for verdict in collect(groups, sentences.verdicts):
+        print(f"\n{verdict}")
+    for table in filter(None, tables):
+        print(f"\n{table.caption}\n{as_text(table, bold=sys.stdout.isatty())}")
+        if verbose:
+            print(" ".join(table.notes))
+    notes = [*collect(groups, sentences.cautions), *sentences.merges(groups)]
+    print("", *lines, *(f"Note: {note}" for note in notes), sep="\n")
 
 
-def print_run(group: SeedGroup) -> None:
-    """A group of one run, as `train` and `evaluate` end."""
-    run = group.first
-    default = run.detectors[run.default_detector]
-    _say_verdicts(notices.verdicts([group]))
-    measured = ranking.detector_table(group)
-    threshold = decisions.threshold_table(run.default_detector, default, default.record["threshold"])
-    for table in filter(None, [measured, ranking.estimate_table(group), threshold]):
-        _draw(table)
-    accuracy = run.results["accuracy"]
-    shots = ", ".join(f"{classes} {show(accuracy[classes])}" for classes in ("many", "medium", "few"))
-    _say(f"\n{group.name} on {run.results['data']['name']}: accuracy {show(accuracy['all'])} ({shots})")
-    if not measured:
-        _say(sentences.sizes(run))
-    if reason := run.results["default_reason"]:
-        _say(reason)
-    _say(sentences.cost(run), *sentences.record(run.results))
-    _say_cautions(notices.cautions([group]))
+def _one_table(group: SeedGroup) -> Table | None:
+    """Return the fullest table of a model's detectors that fits in one block."""
+    for kinds in (["ood_groups", "sets", "shots"], ["ood_groups", "shots"], ["ood_groups"], []):
+        if (table := ranking.detector_table(group, kinds)) and _fits(table):
+            break
+    return table or ranking.estimate_table(group)
+
+
+def print_run(group: SeedGroup, verbose: bool = False) -> None:
+    """Print one table and the headline figures, as `train` and `evaluate` end, or with `verbose` all of the tables."""
+    model = group.first
+    tables = [_one_table(group)]
+    lines = [f"{title}: {Cell(value, remark=remark)}" for title, value, remark in sentences.headlines(group)]
+    if verbose:
+        tables = [ranking.detector_table(group), ranking.estimate_table(group), *decisions.threshold_tables(model)]
+        lines += filter(None, [model.results["default_reason"], sentences.cost(model)])
+        lines += sentences.once([group], sentences.choices)
+    _print([group], tables, lines + sentences.once([group], sentences.skipped), verbose)
+
+
+def print_comparisons(comparisons: Sequence[Comparison], verbose: bool = False) -> None:
+    """Print one line for each model, or with `verbose` every detector and the cost curves."""
+    groups = [group for comparison in comparisons for group in comparison.groups]
+    if len(groups) == 1:
+        print_run(groups[0], verbose)
+    elif verbose:
+        curves = [table for comparison in comparisons for table in curve_tables(comparison)]
+        _print(groups, [ranking.study_table(comparisons), *curves], [], verbose)
+    else:
+        _print(groups, [_overview(comparisons)], sentences.timing(groups), verbose)
+
+
+def _overview(comparisons: Sequence[Comparison]) -> Table:
+    names = ranking.data_names(comparisons)
+    data = [name for name, comparison in zip(names, comparisons, strict=True) for _ in comparison.groups]
+    groups = [group for comparison in comparisons for group in comparison.groups]
+    rows = [group.name + (f" on {name}" if len(names) > 1 else "") for group, name in zip(groups, data, strict=True)]
+
+    def columns() -> Iterator[Column]:
+        yield column("Model", rows)
+        yield column("Seeds", [str(len(group.models)) for group in groups])
+        yield column("Score", [group.first.default_detector for group in groups])
+        for title, key in {"AUROC": "auroc", "FPR95": "fpr95"}.items():
+            yield column(title, [group.figure(group.first.default_detector, key) for group in groups])
+        yield column("Accuracy", [group.accuracy() for group in groups])
+        yield column("Seconds", map(sentences.seconds, groups))
+        yield column("LES", [group.les and group.les.mean for group in groups])
+
+    return Table(f"The models on {sentences.listed(names)}, in percent.", list(columns()))
 
 
 def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoint) -> None:
-    """What a detector's threshold did to the run's images, as `predict` begins."""
-    [group] = compare([folder])[0].groups
-    _say_verdicts(notices.verdicts([group]))
-    _draw(decisions.threshold_table(label, group.first.detectors[label], operating_point))
-    _say_cautions(notices.cautions([group]))
+    """Say in a few lines what a detector's threshold did to the run's images, as `predict` begins."""
+    results, rejected = folder.results, operating_point["id_rejected"]
+    lines = [
+        *sentences.verdicts(results),
+        f"{label} decides, and aims to keep {operating_point['keep']:g}% of known images.",
+    ]
+    if rejected["all"] is not None:
+        rated = sentences.rated_images(results, int(folder.scores[label].rated.sum()))
+        lines.append(f"In the run it rejected {rejected['all']:.1f}% ({rated}): {sentences.by_shots(rejected)}.")
+    if (caught := operating_point["ood_recall"]["mean"]) is not None:
+        lines.append(f"It caught {caught:.1f}% of the unknown images.")
+    lines.append(f"Most often rejected: {sentences.worst_classes(results['data'], operating_point, most=3)}.")
+    print(*lines, *(f"Note: {warning}" for warning in results["warnings"]), sep="\n")

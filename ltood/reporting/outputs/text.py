@@ -10,7 +10,7 @@ _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {character: f"\\{character}" fo
 
 
 def for_csv(text: str) -> str:
-    """A spreadsheet would run a cell that starts with one of these as a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
@@ -24,7 +24,7 @@ def for_markdown(text: str) -> str:
 
 
 def without_key(message: object) -> str:
-    """The message, with anything that looks like a W&B key starred out."""
+    """Return the message with anything that looks like a W&B key starred out."""
     text = str(message)
     if key := os.environ.get("WANDB_API_KEY"):
         text = text.replace(key, "***")

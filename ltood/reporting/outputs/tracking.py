@@ -4,11 +4,12 @@ import io
 import os
 import shlex
 import uuid
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -17,12 +18,15 @@ from PIL import Image
 
 from ltood import files
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.grouping.rows import METRICS
+from ltood.reporting.grouping.runs import METRICS
 from ltood.reporting.outputs.text import without_key
 from ltood.reporting.tables import decisions, flat
 from ltood.runtime.progress import note
 
-__all__ = ["SafeWandbLogger", "Tracking", "has_credentials", "is_wandb", "log_run", "without_key"]
+if TYPE_CHECKING:
+    import wandb
+
+__all__ = ["SafeWandbLogger", "Tracking", "has_credentials", "log_run", "without_key"]
 
 FINISH_SECONDS = 300  # by itself wandb waits for ever for a server that has gone
 
@@ -94,7 +98,7 @@ class SafeWandbLogger(WandbLogger):
             self.failed = True
 
     @rank_zero_only
-    def start(self, config: dict[str, Any]) -> None:
+    def start(self, config: Mapping[str, object]) -> None:
         """Open the W&B run: online if that is wanted and works, and else offline."""
         with self._guarded():
             import wandb
@@ -112,10 +116,10 @@ class SafeWandbLogger(WandbLogger):
                 self._open("offline")
             if self.mode == "online":
                 note(f"W&B: {self.run.url}")
-        self.log_hyperparams(config)
+        self.log_hyperparams(dict(config))
 
     def _open(self, mode: Literal["online", "offline"]) -> None:
-        """Every attempt at a training has the same id, and so continues the same W&B run.
+        """Start W&B with the id that every attempt at this training has, so that they continue one W&B run.
 
         An offline attempt records `resume` too. Without it, `wandb sync` starts each attempt at step 0 again.
         """
@@ -142,7 +146,7 @@ class SafeWandbLogger(WandbLogger):
         self.run.define_metric("trainer/global_step")
         self.run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
 
-    def log_hyperparams(self, params: Any) -> None:
+    def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         if self.is_logging:
             with self._guarded():
                 super().log_hyperparams(params)
@@ -168,21 +172,17 @@ class SafeWandbLogger(WandbLogger):
             note(f"W&B logged offline. To upload: wandb login && wandb sync {shlex.join(map(str, attempts))}")
 
 
-def is_wandb(logger: Logger) -> bool:
-    return isinstance(logger, WandbLogger)
-
-
 def log_run(logger: Logger, comparison: Comparison, step: int) -> None:
     """Log the one run of `comparison`. Any logger gets its numbers, and W&B also its words, tables and figures."""
     summary = flat.summary(comparison.groups[0].first)
     if not isinstance(logger, WandbLogger):
-        logger.log_metrics({key: float(value) for key, value in summary.items() if not isinstance(value, str)}, step)
+        logger.log_metrics({key: float(one) for key, one in summary.items() if isinstance(one, int | float)}, step)
         logger.save()
     elif not isinstance(logger, SafeWandbLogger) or logger.is_logging:
         _log_to_wandb(logger.experiment, comparison, summary)
 
 
-def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, Any]) -> None:
+def _log_to_wandb(experiment: "wandb.Run", comparison: Comparison, summary: dict[str, object]) -> None:
     import wandb
 
     from ltood.reporting.figures.cost import cost_charts
@@ -190,29 +190,31 @@ def _log_to_wandb(experiment: Any, comparison: Comparison, summary: dict[str, An
     from ltood.reporting.figures.style import render
 
     [group] = comparison.groups
-    run = group.first
+    model = group.first
     identity = {
         "method": group.name,  # it says so if the run stopped early, which keeps it off its method's curve
         "dataset": comparison.data["name"],
         "data_id": comparison.data["id"],
-        "hardware": run.hardware or "unknown",
+        "hardware": model.hardware or "unknown",
     }
     experiment.config.update(identity, allow_val_change=True)
     experiment.summary.update(summary)
     records = flat.records(comparison)
-    columns: list[Any] = ["detector", "ood_set", *METRICS, "id_images", "ood_images"]
+    columns = ["detector", "ood_set", *METRICS, "id_images", "ood_images"]
     tables = {
-        "results": wandb.Table(columns, [[record[key] for key in columns] for record in records]),
-        "classes": wandb.Table(list(decisions.ClassRow._fields), [list(row) for row in decisions.class_rows(run)]),
+        "results": wandb.Table([*columns], [[record[key] for key in columns] for record in records]),
+        "classes": wandb.Table(list(decisions.ClassRow._fields), [list(row) for row in decisions.class_rows(model)]),
     }
-    for key, table in {"keep": decisions.keep_table(run), "confusions": decisions.confusion_table(run.results)}.items():
+    for key, table in {
+        "keep": decisions.keep_table(model),
+        "confusions": decisions.confusion_table(model.results),
+    }.items():
         if table:
-            header, *rows = ([cell.value + cell.after_value for cell in row] for row in [table.header, *table.rows])
-            tables[key] = wandb.Table([*header], rows)
+            tables[key] = wandb.Table([*map(str, table.header)], [[*map(str, row)] for row in table.rows])
     # A line plot reads only the history, so the run's point on its method's curve goes there too.
     experiment.log(tables | {key: summary[key] for key in ("cost/device_hours", "best/auroc") if key in summary})
     figures = {}
-    for chart in cost_charts(comparison) + run_charts(run):
+    for chart in cost_charts(comparison) + run_charts(model):
         image = Image.open(io.BytesIO(render(chart, "png")))
         figures[f"figures/{chart.key}"] = wandb.Image(image, caption=chart.title)
     experiment.log(figures)

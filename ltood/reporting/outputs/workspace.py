@@ -1,7 +1,5 @@
 """The saved W&B workspace. Its panels name only keys that `flat.summary` and the training log."""
 
-from typing import Any
-
 import wandb_workspaces.reports.v2 as wr
 import wandb_workspaces.workspaces as ws
 from wandb_workspaces.workspaces import _api
@@ -11,12 +9,12 @@ from ltood.detectors import DEFAULT
 VIEW = "nw-ltood-v"  # a fixed name is how a later call finds the view to update
 
 
-def _bars(title: str, keys: list[str]) -> Any:
+def _bars(title: str, keys: list[str]) -> wr.BarPlot:
     return wr.BarPlot(title=title, metrics=[wr.SummaryMetric(key) for key in keys], max_runs_to_show=50)
 
 
-def _cost(title: str, key: str) -> Any:
-    """A point for each run, and a line for the best AUROC that each cost has bought."""
+def _cost(title: str, key: str) -> wr.ScatterPlot:
+    """Plot a point for each run, and a line for the best AUROC that each cost has bought."""
     return wr.ScatterPlot(
         title=title,
         x=wr.SummaryMetric("cost/device_hours"),
@@ -27,8 +25,8 @@ def _cost(title: str, key: str) -> Any:
     )
 
 
-def _curves() -> Any:
-    """Each run logs one point, and grouping joins those of a method."""
+def _curves() -> wr.LinePlot:
+    """Join the points of a method's budgets. Each run logs one."""
     return wr.LinePlot(
         title="Each method's budgets, joined",
         x="cost/device_hours",
@@ -41,7 +39,7 @@ def _curves() -> Any:
     )
 
 
-def build_workspace(entity: str, project: str) -> Any:
+def build_workspace(entity: str, project: str) -> ws.Workspace:
     groups = ("all", "many", "medium", "few")
     sections = {
         "Cost against AUROC": [
@@ -78,12 +76,12 @@ def build_workspace(entity: str, project: str) -> Any:
     return ws.Workspace(entity=entity, project=project, name="ltood", sections=panels, runset_settings=runs)
 
 
-def serialise(workspace: Any) -> dict[str, Any]:
-    """What the server would be sent."""
+def serialise(workspace: ws.Workspace) -> dict[str, object]:
+    """Return what the server would be sent."""
     return workspace._to_model().spec.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-def save(workspace: Any) -> str:
+def save(workspace: ws.Workspace) -> str:
     """Create the view, or replace the one that an earlier call made. Returns its URL."""
     workspace._internal_name = VIEW
     try:

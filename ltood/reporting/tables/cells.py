@@ -1,8 +1,9 @@
 """A table as text, ready for any view to lay out."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ltood.reporting.grouping.comparison import Spread
 
@@ -11,39 +12,71 @@ MISSING = "–"
 
 @dataclass(frozen=True)
 class Cell:
-    """In plain text it reads `value / second (remark)`."""
+    """One entry of a table. In plain text it reads `value / second (remark)`."""
 
     value: str
     second: str = ""
     remark: str = ""
     best: bool = False
 
-    @property
-    def after_value(self) -> str:
-        second = f" / {self.second}" if self.second else ""
-        return f"{second} ({self.remark})" if self.remark else second
+    def __str__(self) -> str:
+        return self.value + (f" / {self.second}" if self.second else "") + (f" ({self.remark})" if self.remark else "")
+
+    def remarked(self, *remarks: str) -> "Cell":
+        return replace(self, remark=", ".join(filter(None, [self.remark, *remarks])))
 
 
-@dataclass(frozen=True)
+class Column(NamedTuple):
+    title: Cell
+    cells: list[Cell]
+
+
+@dataclass
 class Table:
-    """`verdicts` go before the table and `cautions` after it, wherever it is shown on its own."""
+    """A table whose first column names the rows. Columns in which nothing is known are dropped.
+
+    Attributes:
+        caption: One sentence.
+        notes: Sentences that explain the table.
+        verdicts: What comes before the table, wherever it is shown on its own.
+        cautions: What comes after it there.
+    """
 
     caption: str
-    header: list[Cell]
-    rows: list[list[Cell]]
+    columns: list[Column]
+    notes: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.columns = [one for one in self.columns if any(cell.value != MISSING for cell in one.cells)]
 
-Column = tuple[Cell, list[Cell]]  # the title, and a cell for each row
+    @property
+    def header(self) -> list[Cell]:
+        return [one.title for one in self.columns]
 
+    @property
+    def rows(self) -> list[tuple[Cell, ...]]:
+        return list(zip(*(one.cells for one in self.columns), strict=True))
 
-def titles(*names: str) -> list[Cell]:
-    return [Cell(name) for name in names]
+    @property
+    def explanation(self) -> str:
+        return " ".join([self.caption, *self.notes])
+
+    def split(self, width: Callable[[list[Column]], float], room: float) -> list[list[Column]]:
+        """Divide the columns into blocks that fit into `room`. Each block starts with the rows' names."""
+        names, *others = self.columns
+        blocks = [[names]]
+        for other in others:
+            if len(blocks[-1]) > 1 and width([*blocks[-1], other]) > room:
+                blocks.append([names])
+            blocks[-1].append(other)
+        return blocks
 
 
 def show(value: float | Spread | None, digits: int = 2) -> str:
-    """
+    """Write a figure, with its deviation over seeds if it has one.
+
     >>> show(Spread(75.812, 0.25, 3, 3)), show(None)
     ('75.81 ± 0.25', '–')
     """
@@ -53,27 +86,29 @@ def show(value: float | Spread | None, digits: int = 2) -> str:
     return mean if value.deviation is None else f"{mean} ± {show(value.deviation, digits)}"
 
 
-def number(value: float | Spread | None, digits: int = 2) -> Cell:
-    """A figure that only some seeds have says so."""
+def cell(value: Cell | str | float | Spread | None, digits: int = 2) -> Cell:
+    """Make a cell of text or of a figure. A figure that only some seeds have says so."""
+    if isinstance(value, Cell | str):
+        return Cell(value) if isinstance(value, str) else value
     if isinstance(value, Spread) and value.seeds < value.all_seeds:
         return Cell(show(value, digits), remark=f"{value.seeds} of {value.all_seeds} seeds")
     return Cell(show(value, digits))
 
 
+def column(
+    title: str, values: Iterable[Cell | str | float | Spread | None], digits: int = 2, remark: str = ""
+) -> Column:
+    return Column(Cell(title, remark=remark), [cell(value, digits) for value in values])
+
+
 def with_best(values: Sequence[Spread | None], contests: Sequence[Hashable] | None = None) -> list[Cell]:
-    """The largest of several values is marked, separately among those with the same entry in `contests`."""
+    """Make cells of figures and mark the largest, separately among those with the same entry in `contests`."""
     entries = list(zip(values, contests or [None] * len(values), strict=True))
     means = defaultdict(list)
     for value, contest in entries:
         if value:
             means[contest].append(value.mean)
     return [
-        replace(number(value), best=bool(value and len(means[contest]) > 1 and value.mean == max(means[contest])))
+        replace(cell(value), best=bool(value and len(means[contest]) > 1 and value.mean == max(means[contest])))
         for value, contest in entries
     ]
-
-
-def from_columns(columns: Sequence[Column]) -> tuple[list[Cell], list[list[Cell]]]:
-    """The header and the rows, without the columns in which nothing is known."""
-    filled = [(title, cells) for title, cells in columns if any(cell.value != MISSING for cell in cells)]
-    return [title for title, _ in filled], [list(row) for row in zip(*(cells for _, cells in filled), strict=True)]

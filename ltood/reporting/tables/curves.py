@@ -5,13 +5,13 @@ LES always rewards stopping early. A curve shows what a given AUROC costs, and w
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ltood.reporting.grouping import naming
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup, Spread
-from ltood.reporting.tables.cells import MISSING, Cell, Table, number
+from ltood.reporting.tables.cells import MISSING, Cell, Table, column, show
 from ltood.results import stopped_early
 
 BUDGET = ("trainer.max_epochs", "trainer.max_steps")
@@ -25,7 +25,7 @@ class Point(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """Between two budgets, AUROC is taken to be linear in the logarithm of the cost. Nothing is extrapolated."""
+    """A method's budgets. Between two, AUROC is linear in the logarithm of the cost. Nothing is extrapolated."""
 
     name: str
     points: list[Point]  # the cheapest first
@@ -44,7 +44,7 @@ class Curve(NamedTuple):
         return float(np.interp(np.log(cost), np.log(self.costs), self.aurocs))
 
     def cost_of(self, auroc: float) -> float | None:
-        """Where the curve first reaches `auroc`. If it starts above it, its first cost, which is an upper bound."""
+        """Return where the curve first reaches `auroc`. If it starts above that, its first cost is an upper bound."""
         reached = next((place for place, value in enumerate(self.aurocs) if value >= auroc), None)
         if reached is None:
             return None
@@ -56,14 +56,14 @@ def _budget(group: SeedGroup) -> Hashable:
     return tuple((group.first.results["settings"] or {}).get(key) for key in BUDGET)
 
 
-def _beside_budget(group: SeedGroup) -> dict[str, Any]:
+def _beside_budget(group: SeedGroup) -> dict[str, object]:
     return {key: value for key, value in (group.first.results["settings"] or {}).items() if key not in BUDGET}
 
 
 def _lines(groups: Sequence[SeedGroup]) -> list[list[SeedGroup]]:
-    """A method with one group at each budget is one line, even if each budget has its own learning rate.
+    """Join the groups that differ in nothing but their budget.
 
-    Otherwise groups are joined where they differ in nothing but their budget.
+    A method with one group at each budget is one line, even if each budget has its own learning rate.
     """
     by_method: dict[Hashable, list[SeedGroup]] = defaultdict(list)
     for group in groups:
@@ -85,7 +85,7 @@ def _has_each_budget_once(groups: Sequence[SeedGroup]) -> bool:
 
 
 def cost_curves(groups: Sequence[SeedGroup]) -> list[Curve]:
-    """For groups that were timed on the same hardware."""
+    """Return the curves of groups that were timed on the same hardware. A lone budget is a curve of one point."""
     points = {
         group: Point(cost, auroc, group.first.cost.get("stated", False))
         for group in groups
@@ -104,7 +104,7 @@ def cost_curves(groups: Sequence[SeedGroup]) -> list[Curve]:
 
 
 def curve_tables(comparison: Comparison) -> list[Table]:
-    """One for each kind of hardware on which a method has several budgets."""
+    """Return a table for each kind of hardware on which a method has several budgets."""
     tables = []
     for hardware, groups in comparison.by_hardware().items():
         if curves := [curve for curve in cost_curves(groups) if len(curve.points) > 1]:
@@ -119,25 +119,16 @@ def _curve_table(curves: list[Curve], hardware: str) -> Table:
     peaks = [max(curve.aurocs) for curve in curves]
     lowest = min(min(peaks), float(np.median([curve.aurocs[0] for curve in curves])))
     targets = sorted(set(np.floor(np.linspace(lowest, max(peaks), COLUMNS)).tolist()))
-    header = [Cell("Method")]
-    header += [Cell("AUROC", remark=heading) for heading in costs]
-    header += [Cell("Seconds", remark=f"to AUROC {target:g}") for target in targets]
-    rows = [
-        [
-            Cell(curve.name, remark="stated cost" if any(point.is_stated for point in curve.points) else ""),
-            *(number(curve.auroc_at(cost)) for cost in costs.values()),
-            *(_cost_cell(curve, target) for target in targets),
-        ]
-        for curve in curves
-    ]
-    caption = (
-        "The best of the paper's six scores at equal cost, and the cost of reaching it, in device-seconds on "
-        f"{hardware}. Figures between two budgets are interpolated on a logarithmic cost axis. "
+    remarks = ["stated cost" if any(point.is_stated for point in curve.points) else "" for curve in curves]
+    columns = [column("Method", [Cell(curve.name, remark=text) for curve, text in zip(curves, remarks, strict=True)])]
+    for heading, cost in costs.items():
+        columns.append(column("AUROC", [curve.auroc_at(cost) for curve in curves], remark=heading))
+    for target in targets:
+        cells = [("≤ " if curve.aurocs[0] > target else "") + show(curve.cost_of(target), 1) for curve in curves]
+        columns.append(column("Seconds", cells, remark=f"to AUROC {target:g}"))
+    caption = f"The best of the paper's six scores at equal cost, and its cost in device-seconds on {hardware}."
+    note = (
+        "Figures between two budgets are interpolated on a logarithmic cost axis. "
         f"{MISSING} marks what lies beyond a method's budgets, and ≤ what its smallest budget already exceeds."
     )
-    return Table(caption, header, rows)
-
-
-def _cost_cell(curve: Curve, target: float) -> Cell:
-    cell = number(curve.cost_of(target), 1)
-    return Cell(f"≤ {cell.value}") if curve.aurocs[0] > target else cell
+    return Table(caption, columns, [note])
