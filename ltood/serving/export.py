@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from ltood import files
 from ltood.data.synthetic import made_up_images
@@ -31,7 +31,7 @@ Runner = Callable[[np.ndarray], list[np.ndarray]]
 
 
 class _Exported(nn.Module):
-    """Gives a plain tuple, since a program that loads the file does not know `Decision`."""
+    """The module with a plain tuple as its output, since a program that loads the file does not know `Decision`."""
 
     def __init__(self, module: OpenSetClassifier) -> None:
         super().__init__()
@@ -41,10 +41,9 @@ class _Exported(nn.Module):
         return tuple(self.module(images))
 
 
-def export(predictor: Predictor, path: Path) -> float:
-    """Write `path`, an .onnx or a .pt2, if it answers as `predictor` does. Returns the scores' largest gap."""
+def write_model(predictor: Predictor, path: Path) -> float:
+    """Write `path`, an .onnx or a .pt2, if it answers as `predictor` does. Return the scores' largest gap."""
     kind = path.suffix.lower()
-    require(kind in (".onnx", ".pt2"), f"{path} must end in .onnx or .pt2")
     others = "Choose another with --detector."
     require(
         not isinstance(predictor.detector, ImageDetector),
@@ -52,14 +51,14 @@ def export(predictor: Predictor, path: Path) -> float:
     )
     size = predictor.model.preprocessing.size
     example = torch.zeros(2, 3, size, size, dtype=torch.uint8)
-    metadata = json.dumps(description(predictor))
+    metadata = json.dumps(_description(predictor))
     try:
         with _quietly(), torch.no_grad():
             program = torch.export.export(
                 _Exported(predictor.module).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
             )
             content, run = (_as_onnx if kind == ".onnx" else _as_pt2)(program, metadata)
-            difference = _verified(predictor, run)
+            difference = _checked_gap(predictor, run)
     except InputError:
         raise
     except Exception as error:  # the exporters raise many kinds
@@ -74,8 +73,8 @@ def export(predictor: Predictor, path: Path) -> float:
     return difference
 
 
-def description(predictor: Predictor) -> dict[str, Any]:
-    """What a program needs besides the graph. The graph itself subtracts the mean and divides by the std."""
+def _description(predictor: Predictor) -> dict[str, object]:
+    """Return what a program needs besides the graph, which itself subtracts the mean and divides by the std."""
     return {
         "classes": predictor.classes,
         "preprocessing": asdict(predictor.model.preprocessing),
@@ -90,7 +89,7 @@ def description(predictor: Predictor) -> dict[str, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters print whole graphs when they fail."""
+    """Silence logs, warnings and standard error, since the exporters print whole graphs when they fail."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -100,7 +99,8 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _as_pt2(program: Any, metadata: str) -> tuple[bytes, Runner]:
+def _as_pt2(program: ExportedProgram, metadata: str) -> tuple[bytes, Runner]:
+    """Return the bytes of a torch.export file, and a function that runs them."""
     buffer = io.BytesIO()
     for node in program.graph.nodes:  # they would tell everyone the paths of this machine
         node.meta.pop("stack_trace", None)
@@ -109,13 +109,16 @@ def _as_pt2(program: Any, metadata: str) -> tuple[bytes, Runner]:
     return buffer.getvalue(), lambda images: [values.numpy() for values in loaded(torch.from_numpy(images))]
 
 
-def _as_onnx(program: Any, metadata: str) -> tuple[bytes, Runner]:
+def _as_onnx(program: ExportedProgram, metadata: str) -> tuple[bytes, Runner]:
+    """Return the bytes of an ONNX file, and a function that runs them."""
     import onnxruntime
 
     size = sum(tensor.nbytes for tensor in program.state_dict.values())
     require(size < MAX_ONNX_BYTES, f"The model takes {size / 1e9:.1f} GB, too much for one ONNX file; export a .pt2")
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": list(Decision._fields)}
-    converted: Any = torch.onnx.export(program, **names, dynamic_shapes=({0: "N"},), dynamo=True, verbose=False)
+    converted = torch.onnx.export(
+        program, input_names=["images"], output_names=Decision._fields, dynamic_shapes=({0: "N"},), verbose=False
+    )
+    assert converted is not None
     for node in converted.model.graph.all_nodes():  # as above
         node.metadata_props.clear()
     converted.model.metadata_props[METADATA_KEY] = metadata
@@ -126,10 +129,11 @@ def _as_onnx(program: Any, metadata: str) -> tuple[bytes, Runner]:
     return content, lambda images: session.run(None, {"images": images})
 
 
-def _verified(predictor: Predictor, run: Runner) -> float:
+def _checked_gap(predictor: Predictor, run: Runner) -> float:
+    """Refuse a file that does not answer as `predictor` does on made-up images. Return the scores' largest gap."""
     probes = made_up_images().spread(sum(BATCH_SIZES))
-    seen: list[Any] = list(predictor.look_at(map(probes.open, range(len(probes)))))
-    images = np.ascontiguousarray(np.stack([one.pixels for one in seen]).transpose(0, 3, 1, 2))
+    seen = list(predictor.look_at(map(probes.open, range(len(probes)))))
+    images = np.ascontiguousarray(np.array([one.pixels for one in seen]).transpose(0, 3, 1, 2))
     batches = np.split(images, np.cumsum(BATCH_SIZES)[:-1])
     labels, scores, accepted = (np.concatenate(parts) for parts in zip(*map(run, batches), strict=True))
     expected = np.array([one.prediction.score for one in seen])

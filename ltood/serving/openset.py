@@ -10,13 +10,15 @@ from ltood.models.classifier import Classifier, Output
 
 
 class Decision(NamedTuple):
+    """The answers for a batch of N images."""
+
     label: Tensor  # (N,) int64: the likeliest known class
     score: Tensor  # (N,) float64: larger is more OOD
     accepted: Tensor  # (N,) bool: whether the score is at most the threshold
 
 
 class OpenSetClassifier(nn.Module):
-    """Takes uint8 images (N, 3, S, S). `Predictor` runs it, and `ltood export` saves it."""
+    """The module from uint8 images (N, 3, S, S) to a `Decision`. `Predictor` runs it, and `ltood export` saves it."""
 
     threshold: Tensor
 
@@ -30,7 +32,7 @@ class OpenSetClassifier(nn.Module):
         return self.decide(images, self.classifier.look(images))
 
     def decide(self, images: Tensor, output: Output) -> Decision:
-        """For a caller that needs the network's `output` too."""
+        """Return the decision for images whose `output` the classifier has already given."""
         if isinstance(self.detector, ImageDetector):
             score = self.detector.score_images(self.classifier, images)
         else:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ltood
+from ltood.api import export as api
 from ltood.data.sources.standard import read_standard
 from ltood.serving import export
 from tests.support import ltood_in_process, noise, python
@@ -53,7 +54,7 @@ def test_an_onnx_file_runs_without_ltood_or_torch(run, case, tmp_path):
 
 def test_a_torch_export_file(run, case, tmp_path):
     images, expected = case
-    assert ltood_in_process("export", run, "--detector", "fusion", "--keep", 80, "--output", tmp_path / "m.pt2") == 0
+    assert api.export(run, detector="fusion", keep=80, output=str(tmp_path / "m.pt2")) == tmp_path / "m.pt2"
     extra = {"ltood": ""}
     module = torch.export.load(tmp_path / "m.pt2", extra_files=extra).module()
     outputs = [values.tolist() for values in module(torch.from_numpy(images))]
@@ -70,7 +71,7 @@ def test_a_detector_that_cannot_be_exported_says_so(run, tmp_path, monkeypatch):
     predictor = ltood.Predictor(run, "energy")
     monkeypatch.setattr(type(predictor.detector), "forward", lambda self, logits: torch.tensor(logits.numpy().max(1)))
     with pytest.raises(ltood.InputError, match="with energy cannot be exported"):
-        export.export(predictor, tmp_path / "m.onnx")
+        export.write_model(predictor, tmp_path / "m.onnx")
     predictor.detector = ltood.create_detector("odin")
     with pytest.raises(ltood.InputError, match="runs the network itself"):
-        export.export(predictor, tmp_path / "m.onnx")
+        export.write_model(predictor, tmp_path / "m.onnx")

@@ -8,6 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from PIL import Image
 
 import ltood
@@ -61,8 +63,21 @@ def test_an_image_is_never_taken_for_the_output(run, tmp_path):
     assert Image.open(tmp_path / "a.png").size == (24, 20)
 
 
-def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
-    """Its commands as written, but short and small. They download DINOv2-small and resnet18.a1_in1k."""
+@pytest.fixture(params=["random", "pretrained"])
+def weights(request, monkeypatch):
+    """Random weights need no network, so that case always runs. Only the hub's own client can skip the other."""
+    if request.param == "random":
+        monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *args, **options: None)
+        return
+    for model in ("timm/vit_small_patch14_dinov2.lvd142m", "timm/resnet18.a1_in1k"):
+        try:
+            hf_hub_download(model, "model.safetensors")
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            pytest.skip(f"Hugging Face's own client cannot get {model} ({type(error).__name__})")
+
+
+def test_the_guide_to_ones_own_images(weights, tmp_path, monkeypatch, capsys):
+    """Its commands as written, but short and small."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     colours, seeds = {"red fox": (220, 60, 20), "écureuil": (30, 200, 60), "otter": (30, 40, 220)}, itertools.count()
@@ -93,10 +108,7 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
             small = ["--model.image_size", 42]
         elif "finetune" in command:
             small = ["--model.image_size", 72, "--trainer.max_epochs", 10, "--data.batch_size", 16]
-        status = ltood_in_process(*command, *small)
-        if status and "Cannot download" in "".join(capsys.readouterr()):
-            pytest.skip("the pretrained weights cannot be downloaded")
-        assert status == 0
+        assert ltood_in_process(*command, *small) == 0
     assert {row["class"] for row in rows(tmp_path / "predictions.csv")} == {"écureuil"}
     for name in ("photos", "finetuned"):
         found = results(tmp_path / "runs" / name)
