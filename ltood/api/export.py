@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ltood import files
 from ltood.api.hints import StrPath, as_paths
 from ltood.errors import require
 
@@ -23,7 +24,7 @@ def export(
 
     Args:
         run: A finished run's folder.
-        output: The file to write: `model.onnx`, or `model.pt2` for torch.export.
+        output: The file to write: `model.onnx`, or `model.pt2` for torch.export. It replaces only an earlier export.
         detector: One that the run evaluated; by default the run's default.
         keep: The percentage of ID images to accept; by default the run's, which is 95 unless it was set.
         plugin: A Python file with detectors or backbones that the run used.
@@ -37,9 +38,10 @@ def export(
 
     from ltood import plugins
     from ltood.reporting.outputs.terminal import print_threshold
-    from ltood.serving.export import write_model
+    from ltood.serving.export import is_exported, write_model
     from ltood.serving.predictor import Predictor
 
+    files.require_replaceable(output, "an earlier export of ltood's", is_exported)
     plugins.load(as_paths(plugin))
     predictor = Predictor(run, detector, keep, "cpu", network)
     print_threshold(predictor.folder, predictor.label, predictor.operating_point)

@@ -1,8 +1,9 @@
 """Classifying new images with a finished run, into a CSV file."""
 
 import csv
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from ltood.api.hints import StrPath, as_paths
 from ltood.errors import require
 
 COLUMNS = ("file", "class", "score", "decision", "error", "confidence", "p_value")
+FIRST_COLUMNS = COLUMNS[:5]  # every release has written these
+PAGE_TITLE = b"<title>ltood: rejected images</title>"
 
 
 class Tally(NamedTuple):
@@ -40,8 +43,8 @@ def predict(
     Args:
         run: A finished run's folder.
         images: Image files, or folders of them.
-        output: The CSV file to write.
-        page: An HTML page of the rejected images to write as well.
+        output: The CSV file to write. An existing file is replaced only if it holds earlier predictions.
+        page: An HTML page of the rejected images to write as well. It too replaces only its own kind.
         detector: One that the run evaluated; by default the run's default.
         keep: The percentage of ID images to accept; by default the run's, which is 95 unless it was set.
         plugin: A Python file with detectors or backbones that the run used.
@@ -52,8 +55,11 @@ def predict(
         How many images were accepted, rejected and unreadable.
     """
     output, page = Path(output).expanduser(), Path(page).expanduser() if page else None
-    require(output.suffix.lower() == ".csv" or not output.exists(), f"{output} exists and is no CSV file, so it stays")
-    require(not page or page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
+    files.require_replaceable(output, "an earlier table of predictions", _holds_predictions)
+    if page:
+        require(page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
+        require(page.resolve() != output.resolve(), "--page and --output must be two files")
+        files.require_replaceable(page, "an earlier page of rejected images", _holds_page)
 
     from ltood import plugins
     from ltood.reporting.outputs.terminal import print_threshold
@@ -63,6 +69,7 @@ def predict(
 
     plugins.load(as_paths(plugin))
     predictor = Predictor(run, detector, keep, device, network)
+    _refuse_source(output, predictor.folder.read_config() or {})
     print_threshold(predictor.folder, predictor.label, predictor.operating_point)
     review = None
     if page:
@@ -86,3 +93,26 @@ def predict(
     if review and page:
         review.write(page)
     return Tally(decisions["accept"], decisions["reject"], decisions["unreadable"])
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Return whether a file has the header that `predict` writes. One with a column of the user's own has not."""
+    with open(path, "rb") as file:
+        return file.readline(1000).rstrip() in [",".join(names).encode() for names in (COLUMNS, FIRST_COLUMNS)]
+
+
+def _holds_page(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return PAGE_TITLE in file.read(2000)
+
+
+def _refuse_source(output: Path, config: Mapping[str, object]) -> None:
+    """Refuse an output that the run's data was read from. Corrected predictions are a valid table of labels."""
+    from ltood.settings import flatten
+
+    data = config.get("data")
+    if output.exists() and isinstance(data, dict):
+        for key, value in flatten(data).items():
+            source = Path(os.path.expanduser(data.get("root") or ""), os.path.expanduser(str(value)))
+            is_source = os.path.isfile(source) and source.samefile(output)
+            require(not is_source, f"{output} is the run's data.{key}, so it stays. Choose another name.")

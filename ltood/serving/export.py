@@ -4,8 +4,9 @@ import io
 import json
 import logging
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -71,6 +72,18 @@ def write_model(predictor: Predictor, path: Path) -> float:
         ) from error
     files.write(path, content)
     return difference
+
+
+def is_exported(path: Path) -> bool:
+    """Return whether `write_model` wrote this file, as its metadata shows. Nothing in the file is run."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith(f"/extra/{METADATA_KEY}") for name in archive.namelist())
+    with suppress(DecodeError):
+        return any(entry.key == METADATA_KEY for entry in onnx.load_from_string(path.read_bytes()).metadata_props)
+    return False
 
 
 def _description(predictor: Predictor) -> dict[str, object]:

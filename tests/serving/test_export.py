@@ -1,6 +1,8 @@
 import json
+import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -50,6 +52,7 @@ def test_an_onnx_file_runs_without_ltood_or_torch(run, case, tmp_path):
     assert_agrees(found["first"], found["about"]["classes"], expected[:1])
     assert found["about"]["preprocessing"]["size"] == 16 and len(set(found["whole"][2])) == 2
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
+    assert export.is_exported(tmp_path / "m.onnx")
 
 
 def test_a_torch_export_file(run, case, tmp_path):
@@ -59,6 +62,19 @@ def test_a_torch_export_file(run, case, tmp_path):
     module = torch.export.load(tmp_path / "m.pt2", extra_files=extra).module()
     outputs = [values.tolist() for values in module(torch.from_numpy(images))]
     assert_agrees(outputs, json.loads(extra["ltood"])["classes"], expected)
+    api.export(run, detector="energy", output=tmp_path / "m.pt2")  # an earlier export is replaced
+    torch.export.load(tmp_path / "m.pt2", extra_files=extra)
+    assert json.loads(extra["ltood"])["detector"] == "energy"
+
+
+def test_a_file_that_is_no_export_of_ours_stays(run, tmp_path, capsys):
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "theirs", [], [])), tmp_path / "theirs.onnx")
+    shutil.copy(run / "model.ckpt", tmp_path / "weights.pt2")
+    (tmp_path / "notes.onnx").write_text("file,label\n")
+    for file in list(tmp_path.iterdir()):
+        before = file.read_bytes()
+        assert ltood_in_process("export", run, "--output", file) == 2
+        assert "so it stays" in capsys.readouterr().err and file.read_bytes() == before
 
 
 def test_a_file_that_answers_otherwise_is_not_written(run, tmp_path, monkeypatch, capsys):

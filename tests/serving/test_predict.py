@@ -13,6 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from PIL import Image
 
 import ltood
+from ltood.api.predict import predict
 from ltood.data.sources.standard import read_standard
 from ltood.run.folder import RunFolder
 from tests.support import ROOT, TINY, ltood_in_process, noise, results
@@ -57,10 +58,65 @@ def test_it_streams(run):
     assert len(list(itertools.islice(ltood.Predictor(run)(endless), 300))) == 300
 
 
-def test_an_image_is_never_taken_for_the_output(run, tmp_path):
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_no_output_replaces_anything_but_its_own_kind(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "run")
+    noise(0).save("a.png")
+    (tmp_path / "labels.csv").write_text("file,class\na.png,cat\n")
+    (tmp_path / "annotated.csv").write_text("file,class,score,decision,error,confidence,p_value,mine\n")
+    (tmp_path / "link.csv").symlink_to("labels.csv")
+    (tmp_path / "plugin.py").write_text("import ltood\n")
+    before = contents(tmp_path)
+    taken = ["a.png", "labels.csv", "annotated.csv", "link.csv", "plugin.py", "run", "run/results.json"]
+    pages = [["new.csv", "--page", "run/report.html"], ["new.html", "--page", tmp_path / "new.html"]]
+    for output in [*([name] for name in taken), *pages]:
+        assert ltood_in_process("predict", "run", "a.png", "--output", *output) == 2
+        assert re.search("so it stays|must be two files", capsys.readouterr().err)
+    assert contents(tmp_path) == before
+
+
+def test_earlier_outputs_and_empty_files_are_replaced(run, tmp_path):
+    noise(0).save(image := tmp_path / "a.png")
+    outputs = {"output": tmp_path / "out.csv", "page": tmp_path / "page.html"}
+    for file in outputs.values():
+        file.touch()
+    assert predict(run, image, **outputs) == (0, 1, 0)
+    assert predict(run, [image, image, tmp_path / "gone.png"], **outputs) == (0, 2, 1)
+    assert len(rows(outputs["output"])) == 3 and "2 of 2 images" in outputs["page"].read_text()
+
+
+def test_predictions_that_the_run_took_as_its_labels_stay(run, tmp_path):
     noise(0).save(tmp_path / "a.png")
-    assert ltood_in_process("predict", run, tmp_path, "--output", tmp_path / "a.png") == 2
-    assert Image.open(tmp_path / "a.png").size == (24, 20)
+    predict(run, tmp_path / "a.png", output=tmp_path / "corrected.csv")
+    folder = RunFolder(shutil.copytree(run, tmp_path / "run"))
+    folder.write_config(folder.read_config() | {"data": {"root": str(tmp_path), "train": {"path": "corrected.csv"}}})
+    with pytest.raises(ltood.InputError, match=r"corrected\.csv is the run's data\.train"):
+        predict(folder.path, tmp_path / "a.png", output=tmp_path / "corrected.csv")
+
+
+def test_a_keep_that_the_held_out_images_cannot_support_is_refused(run, tmp_path, capsys):
+    """210 held-out images promise 210 / 211, or 99.526%."""
+    assert ltood.Predictor(run, keep=99.52).operating_point["keep"] == 99.52
+    with pytest.raises(ltood.InputError, match=r"at most 99\.52"):
+        ltood.Predictor(run, keep=99.53)
+    for command, *args in (
+        ["predict", "a.png", "--output", tmp_path / "p.csv"],
+        ["export", "--output", tmp_path / "m.pt2"],
+    ):
+        assert ltood_in_process(command, run, *args, "--keep", 99.9) == 2
+        assert "takes 999 held-out images" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_folder_is_used_as_it_is_and_its_own_keep_is_never_refused(run):
+    folder = RunFolder(run)
+    folder.results["detectors"]["energy"]["threshold"]["keep"] = 99.9  # in memory only
+    for keep in (None, 99.9):
+        assert ltood.Predictor(folder, "energy", keep).operating_point["keep"] == 99.9
 
 
 @pytest.fixture(params=["random", "pretrained"])
