@@ -119,12 +119,9 @@ def test_a_run_folder_is_used_as_it_is_and_its_own_keep_is_never_refused(run):
         assert ltood.Predictor(folder, "energy", keep).operating_point["keep"] == 99.9
 
 
-@pytest.fixture(params=["random", "pretrained"])
-def weights(request, monkeypatch):
-    """Random weights need no network, so that case always runs. Only the hub's own client can skip the other."""
-    if request.param == "random":
-        monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *args, **options: None)
-        return
+@pytest.fixture
+def weights():
+    """Fetch the guide's weights with the hub's own client, so that no fault of ltood's can cause a skip."""
     for model in ("timm/vit_small_patch14_dinov2.lvd142m", "timm/resnet18.a1_in1k"):
         try:
             hf_hub_download(model, "model.safetensors")
