@@ -2,15 +2,18 @@
 
 import hashlib
 import os
+import tempfile
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from ltood.data.decoding import decode
@@ -34,17 +37,17 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
-        """In 8-bit RGB. The other arguments are those of `decode`."""
+        """Return an image in 8-bit RGB. The other arguments are those of `decode`."""
 
     def name(self, row: int) -> str:
         return f"{self.origin}#{row}"
 
     def sample(self, row: int) -> bytes:
-        """A quick digest of what is stored. It is equal for copies of a file, but it is not an image's identity."""
+        """Return a quick digest of what is stored. It is equal for copies of a file, but is no image's identity."""
         return digest(self.open(row).tobytes())
 
     def content_key(self, row: int) -> bytes:
-        """A digest of all that is stored: it changes with any pixel, and needs no decoding."""
+        """Return a digest of all that is stored: it changes with any pixel, and needs no decoding."""
         image = self.open(row)
         return digest(str(image.size).encode(), image.tobytes())
 
@@ -97,7 +100,7 @@ class Files(Encoded):
         return self.folder / self.relative(row)
 
     def sample(self, row: int) -> bytes:
-        """From the size and three 4 KB pieces, so that a large set is not read in full."""
+        """Return a digest of the size and three 4 KB pieces, so that a large set is not read in full."""
         try:
             with open(self.encoded(row), "rb") as file:
                 size = os.fstat(file.fileno()).st_size
@@ -105,6 +108,28 @@ class Files(Encoded):
         except OSError as error:
             raise InputError(f"{self.name(row)}: {error.strerror}") from error
         return digest(str(size).encode(), *parts)
+
+
+class Spool(Encoded):
+    """Encoded images, one after another in a nameless temporary file."""
+
+    def __init__(self, origin: str) -> None:
+        super().__init__(origin)
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.ends = [0]
+        weakref.finalize(self, self.file.close)
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def append(self, data: bytes) -> None:
+        self.ends.append(self.ends[-1] + self.file.write(data))
+
+    def encoded(self, row: int) -> bytes:
+        return os.pread(self.file.fileno(), self.ends[row + 1] - self.ends[row], self.ends[row])
+
+    def sample(self, row: int) -> bytes:
+        return digest(self.encoded(row))
 
 
 class Pixels(Store):
@@ -127,12 +152,12 @@ class Pixels(Store):
 class Items(Store):
     """A torch Dataset of (PIL image, label) pairs."""
 
-    def __init__(self, origin: str, dataset: Any) -> None:
+    def __init__(self, origin: str, dataset: Sequence[tuple[object, object]]) -> None:
         super().__init__(origin)
         self.dataset = dataset
 
     def picture(self, row: int) -> Image.Image:
-        """As the data set gives it."""
+        """Return an image as the data set gives it."""
         image = self.dataset[row][0]
         if not isinstance(image, Image.Image):
             raise InputError(f"{self.origin} must yield PIL images: build it without a transform")
@@ -173,8 +198,13 @@ class ImageSet:
     crops: np.ndarray | None = None
 
     @classmethod
-    def whole(cls, store: Store, labels: Any, classes: list[str] | None = None) -> Self:
-        return cls(store, np.arange(len(labels)), np.asarray(labels, dtype=np.int64), classes)
+    def whole(cls, store: Store, labels: ArrayLike, classes: list[str] | None = None) -> Self:
+        numbers = np.asarray(labels, dtype=np.int64)
+        return cls(store, np.arange(len(numbers)), numbers, classes)
+
+    @classmethod
+    def unlabelled(cls, store: Store, size: int) -> Self:
+        return cls.whole(store, np.full(size, -1))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -182,13 +212,13 @@ class ImageSet:
     def __str__(self) -> str:
         return self.store.origin
 
-    def take(self, which: Any) -> Self:
-        """The images that a mask, a slice or indices choose."""
+    def take(self, which: np.ndarray | slice | list[int]) -> Self:
+        """Return the images that a mask, a slice or indices choose."""
         per_image = {name: getattr(self, name) for name in ("rows", "labels", "groups", "digests", "crops")}
         return replace(self, **{name: values[which] for name, values in per_image.items() if values is not None})
 
     def spread(self, count: int) -> Self:
-        """At most `count` of the images, evenly spaced."""
+        """Return at most `count` of the images, evenly spaced."""
         return self.take(np.unique(np.linspace(0, len(self) - 1, count).astype(int)))
 
     def open(self, index: int, min_side: int | None = None) -> Image.Image:
@@ -198,7 +228,7 @@ class ImageSet:
         return self.store.name(int(self.rows[index]))
 
     def each(self, work: Callable[[int], T], action: str) -> Iterator[T]:
-        """`work(row)` for each image, in order. Files go to threads: they may be large, or on a slow network."""
+        """Yield `work(row)` for each image, in order. Files go to threads: they may be large, or on a network."""
         rows = self.rows.tolist()
         with ThreadPoolExecutor(THREADS) as pool, progress(None, f"{action} {self}", total=len(rows)) as bar:
             apply = pool.map if isinstance(self.store, Files) else map
@@ -211,5 +241,5 @@ class ImageSet:
         return list(self.each(self.store.sample, "Checking"))
 
     def fingerprint(self) -> str:
-        """Equal for sets with the same stored images and labels in the same order. Format 1 identified sets so."""
+        """Return a digest that is equal for sets with the same stored images and labels in the same order."""
         return digest(*self.samples, self.labels.tobytes()).hex()

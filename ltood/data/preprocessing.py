@@ -1,7 +1,7 @@
 """How an image becomes a network's input. Every model carries its own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
@@ -71,7 +71,7 @@ class Preprocessing:
         return self.resize or self.size
 
     def changed(self, values: Mapping[str, Any]) -> "Preprocessing":
-        """A copy with other values. A new `size` takes `resize` with it, and up to 64 pixels nothing is cropped.
+        """Return a copy with other values. `resize` follows a new `size`, and up to 64 pixels nothing is cropped.
 
         Example:
             >>> [Preprocessing(224, resize=256).changed({"size": size}).side for size in (32, 112, 448)]
@@ -88,7 +88,7 @@ class Preprocessing:
         return replace(self, **{"resize": resize, **values})
 
     def crop(self, image: Image.Image) -> np.ndarray:
-        """Any PIL image as RGB, uint8 (size, size, 3), to the pixel as torchvision's Resize and CenterCrop."""
+        """Return an image as RGB uint8 (size, size, 3), to the pixel as torchvision's Resize and CenterCrop."""
         if image.mode != "RGB" or image.has_transparency_data:
             image = upright(image, "the image", self.bits)
         if self.squash:
@@ -111,13 +111,13 @@ class Preprocessing:
         return f"{self.size} pixels, mean ({mean}), std ({std})"
 
 
-def _whole_number(name: str, value: Any, low: int, high: int) -> int:
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    require(is_whole and low <= value <= high, f"{name} must be {low} to {high}, as a whole number, not {value!r}")
+def _whole_number(name: str, value: object, low: int, high: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be {low} to {high}, as a whole number, not {value!r}")
     return int(value)
 
 
-def _per_channel(name: str, values: Any) -> tuple[float, ...]:
+def _per_channel(name: str, values: Iterable[float]) -> tuple[float, ...]:
     wanted = f"{name} needs 3 values, numbers for red, green and blue, not {values!r}"
     try:
         numbers = tuple(map(float, values))

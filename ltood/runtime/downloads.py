@@ -18,7 +18,7 @@ _CHUNK = 1 << 16
 
 
 def public_url(url: str) -> str:
-    """Without its password and query, which may be secret and would end up in messages, results and W&B.
+    """Return an address without its password and query, which would end up in messages, results and W&B.
 
     >>> public_url("https://me:secret@example.org/a.pth?token=secret")
     'https://example.org/a.pth'
@@ -67,7 +67,7 @@ class _Part:
         return os.path.getsize(self.content) if os.path.isfile(self.content) else 0
 
     def range_headers(self, is_checked: bool) -> dict[str, str]:
-        """The request for the rest. Two versions must not be joined, unless a checksum would show it."""
+        """Return the headers that ask for the rest, or none if two versions might be joined without it showing."""
         version = self.version.read_text() if self.version.exists() else ""
         if not self.size or not (version or is_checked):
             return {}

@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ltood.data.images import Files, ImageSet
+from ltood.errors import InputError, require
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 _IMAGENET_CLASSES = 1000
@@ -17,7 +18,7 @@ _MIN_AGREEMENT = 0.9  # of a list's labels with its folders; the rest may have b
 
 
 def plain(name: str) -> str:
-    """A name without what people and file systems vary.
+    """Return a name without what people and file systems vary.
 
     >>> plain(" Red_Fox") == plain("red fox")
     True
@@ -25,8 +26,8 @@ def plain(name: str) -> str:
     return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def natural_key(name: str) -> list[Any]:
-    """Sorts as timm sorts class folders.
+def natural_key(name: str) -> list[int | str]:
+    """Return the key by which timm sorts class folders. Importing its own takes seconds.
 
     >>> sorted(["type10", "Type9", "ant"], key=natural_key)
     ['ant', 'Type9', 'type10']
@@ -35,7 +36,7 @@ def natural_key(name: str) -> list[Any]:
 
 
 def as_numbers(names: Sequence[str]) -> list[int] | None:
-    """The numbers that the names spell, if each spells a different one."""
+    """Return the numbers that the names spell, if each spells a different one."""
     if not all(name.isdecimal() and len(name) < 19 for name in names):
         return None
     numbers = [int(name) for name in names]
@@ -43,7 +44,7 @@ def as_numbers(names: Sequence[str]) -> list[int] | None:
 
 
 def is_placeholder(name: str, place: int) -> bool:
-    """Whether a name only repeats its place, as `LABEL_3` does in a model that was given no names."""
+    """Return whether a name only repeats its place, as `LABEL_3` does in a model that was given no names."""
     return re.fullmatch(rf"(label|class)? ?0*{place}", plain(name)) is not None
 
 
@@ -52,7 +53,7 @@ def are_wordnet_ids(names: Sequence[str]) -> bool:
 
 
 def label_texts(texts: Sequence[str]) -> tuple[list[int], list[str]]:
-    """Labels and sorted class names from one text an image. An empty text is no label.
+    """Return labels and sorted class names from one text an image. An empty text is no label.
 
     Spellings that are equally `plain` are one class, under the commonest. That does not hold for one or two letters,
     where case tells classes apart.
@@ -71,8 +72,21 @@ def label_texts(texts: Sequence[str]) -> tuple[list[int], list[str]]:
     return [place[name_of[text]] if text else -1 for text in texts], classes
 
 
+def with_names(images: ImageSet, names: dict[int, str]) -> ImageSet:
+    """Return a set whose labels are numbers, with the name that `names` gives each number."""
+    numbers = as_numbers(images.classes) if images.classes else range(images.labels.max() + 1)
+    if numbers is None:
+        raise InputError(f"{images} names its classes itself, so `classes` cannot be used")
+    unnamed = {numbers[label] for label in np.unique(images.labels) if label >= 0} - set(names)
+    require(not unnamed, f"{images} has the label {min(unnamed, default=0)}, which `classes` does not name")
+    classes = list(dict.fromkeys(names[number] for number in sorted(names)))
+    place = {name: label for label, name in enumerate(classes)}
+    places = np.array([*(place.get(names.get(number, ""), -1) for number in numbers), -1])  # the last is for -1
+    return replace(images, labels=places[images.labels], classes=classes)
+
+
 def folder_names(images: ImageSet) -> list[dict[int, str]]:
-    """Each way in which the images' folders name their labels, from the innermost folder outwards.
+    """Return each way in which the images' folders name their labels, from the innermost folder outwards.
 
     A level of folders names the labels if each label in use has one of them to itself.
     """
@@ -96,7 +110,7 @@ def folder_names(images: ImageSet) -> list[dict[int, str]]:
 
 
 def matches(names: Sequence[str], known: Sequence[str]) -> list[list[int]]:
-    """For each of `names`, the places in `known` that it may mean. The closest kind of match that finds any decides.
+    """Return the places in `known` that each of `names` may mean. The closest kind of match that finds any decides.
 
     >>> matches(["Red_fox", "wolf"], ["ant", "red fox"])
     [[1], []]
@@ -120,7 +134,7 @@ def matches(names: Sequence[str], known: Sequence[str]) -> list[list[int]]:
 
 
 def _spellings(names: Sequence[str], ids: Sequence[str] | None) -> list[list[list[str]]]:
-    """For each kind of match, from the closest to the loosest, the texts by which each name is compared."""
+    """Return the texts by which each name is compared, for each kind of match from the closest to the loosest."""
     loose = [[plain(name).lstrip("0") if name.isdecimal() else plain(name)] for name in names]
     synonyms = [_synonyms(wordnet_id) for wordnet_id in ids] if ids else loose
     return [
@@ -133,21 +147,19 @@ def _spellings(names: Sequence[str], ids: Sequence[str] | None) -> list[list[lis
 
 
 @cache
-def _imagenet() -> Any:
+def _imagenet() -> dict[str, str]:
+    """Return the words for each of ImageNet's WordNet ids, in its order."""
     from timm.data import ImageNetInfo
 
-    return ImageNetInfo()
+    return dict(ImageNetInfo().label_descriptions(as_dict=True))
 
 
 def _synonyms(wordnet_id: str) -> list[str]:
-    try:
-        return [plain(word) for word in _imagenet().label_name_to_description(wordnet_id).split(",")]
-    except KeyError:
-        return [wordnet_id]
+    return [plain(word) for word in _imagenet().get(wordnet_id, wordnet_id).split(",")]
 
 
 def _wordnet_ids(names: Sequence[str]) -> Sequence[str] | None:
-    """The names as WordNet ids, if they are such ids, or if they are words for ImageNet's classes in its own order.
+    """Return the names as WordNet ids, if they are such ids or are words for ImageNet's classes in its own order.
 
     Libraries spell some of those words differently, and two of the classes are called "crane".
     """
@@ -155,6 +167,6 @@ def _wordnet_ids(names: Sequence[str]) -> Sequence[str] | None:
         return names
     if len(names) != _IMAGENET_CLASSES:
         return None
-    ids = _imagenet().label_names()
+    ids = list(_imagenet())
     in_place = [plain(name.split(",")[0]) in _synonyms(own) for name, own in zip(names, ids, strict=True)]
     return ids if np.mean(in_place) > 0.5 else None

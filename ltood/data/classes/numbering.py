@@ -17,6 +17,7 @@ _NAME_THE_NUMBERS = "Name the numbers with the source's `classes`, as in {path: 
 
 
 def require_labels(images: ImageSet) -> None:
+    """Refuse a set in which an image has no label, or one that is out of range."""
     if (images.labels < 0).any():
         raise InputError(f"{images}: {images.name(int(images.labels.argmin()))} has no label")
     require(images.labels.max() < MAX_CLASSES, f"{images}: a label is past the limit of {MAX_CLASSES:,}")
@@ -52,7 +53,7 @@ class _Labels:
 
     @cached_property
     def namings(self) -> list[list[str]]:
-        """The lists of names that it may go by, the likeliest first. Folders name labels that are only numbers."""
+        """Return the lists of names that it may go by, the likeliest first. Folders name bare numbers."""
         own = [self.images.classes] if self.images.classes else []
         if self.has_words or self.images.keeps_id:
             return own
@@ -63,7 +64,7 @@ class _Labels:
         return own if own and own[0] in by_folder else by_folder + own
 
     def places_by_name(self, known: Sequence[str]) -> np.ndarray | None:
-        """Each label's place in `known`, or -1 if it has neither a place nor an image. None if no name is shared."""
+        """Return each label's place in `known` (-1 for an unused one that has none), or None if no name is shared."""
         for names in self.namings:
             found = matches(names, known)
             is_known = [bool(found[label]) for label in self.used]
@@ -91,7 +92,7 @@ class _Labels:
         )
 
     def places_among_numbers(self, known: Sequence[int]) -> np.ndarray:
-        """Each label's place among classes that are named by numbers, such as the folders 0, 1, 10, 2."""
+        """Return each label's place among classes that are named by numbers, such as the folders 0, 1, 10, 2."""
         place = {number: at for at, number in enumerate(known)}
         by_name = np.array([place.get(number, -1) for number in self.numbers.tolist()])
         by_place = np.where(self.numbers < len(known), self.numbers, -1)
@@ -110,7 +111,7 @@ class _Labels:
 
 
 class Numbering:
-    """Built from the training set and, for a trained model, its number of outputs and their names.
+    """Maps each set's labels to a model's outputs, given the training set and a trained model's classes.
 
     A new model's outputs are the training set's labels as they are.
 
@@ -132,7 +133,7 @@ class Numbering:
         self.classes = given if by_name is not None or self._model_has_words else self._train_names() or given or None
 
     def _outputs_by_number(self, given: list[str], test: ImageSet | None) -> np.ndarray:
-        """The model's output for each training label, where they share no name."""
+        """Return the model's output for each training label, where they share no name."""
         train = self._train
         is_unnamed = all(map(is_placeholder, given, range(len(given))))
         if train.has_words and not is_unnamed and not are_wordnet_ids(given):
@@ -152,7 +153,7 @@ class Numbering:
         return outputs
 
     def _train_names(self) -> list[str] | None:
-        """What the training set calls each of the model's outputs."""
+        """Return what the training set calls each of the model's outputs."""
         return self._in_output_order(self._train.namings[0]) if self._train.namings else None
 
     def _in_output_order(self, names: Sequence[object]) -> list[str]:
@@ -160,7 +161,7 @@ class Numbering:
         return [str(name_of.get(output, output)) for output in range(self.count)]
 
     def apply(self, images: ImageSet) -> ImageSet:
-        """The set with the model's numbering. Bare numbers mean what they mean in the training set."""
+        """Return the set with the model's numbering. Bare numbers mean what they mean in the training set."""
         labels = images.labels
         if (labels >= 0).any():
             own = self._train if images is self._train.images else _Labels(images)
@@ -196,7 +197,7 @@ class Numbering:
         return found
 
     def _require_words_in_order(self, own: _Labels) -> None:
-        """Named classes can stand for the training set's numbers only if all are there, in an order beyond doubt."""
+        """Refuse named classes for the training set's numbers, unless all are there, in an order beyond doubt."""
         names = own.namings[0]
         if self._train.has_words or (self._model_has_words and not are_wordnet_ids(self.classes or [])):
             raise own.unknown_class(names[own.used[0]], self.classes or [])
@@ -212,7 +213,7 @@ class Numbering:
         )
 
     def _require_numbers_in_order(self, own: _Labels) -> None:
-        """Sorted names, as of folders, have no numbers of their own, so refuse numbers that may mean another order."""
+        """Refuse numbers that may mean another order of the training set's sorted names."""
         names = self._train.namings[0]
         numbers = own.numbers[own.used]
         if names != sorted(names) or numbers.max() >= len(names):
@@ -250,5 +251,5 @@ class Numbering:
             )
 
     def is_matched_by_name(self, images: ImageSet) -> bool:
-        """Whether names tie a set, as its source gave it, to the model's outputs."""
+        """Return whether names tie a set, as its source gave it, to the model's outputs."""
         return self._by_name(_Labels(images)) is not None

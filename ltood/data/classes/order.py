@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import yaml
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 from ltood.data.classes.names import natural_key
 from ltood.errors import InputError
 
-_KNOWN_ORDERS: dict[str, Callable[[str], Any]] = {
+_KNOWN_ORDERS: dict[str, Callable[[str], str | list[int | str]]] = {
     "timm's natural order, which ignores letter case and puts 9 before 10": natural_key,
     "torchvision's order, which sorts the names as text": str,
     "alphabetical order, whatever the letter case": str.casefold,
@@ -56,7 +55,7 @@ def require_class_order(predicted: ArrayLike, labels: ArrayLike, count: int, nam
 
 
 def better_order(predicted: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray | None:
-    """For each label, the output that stands for it, or None unless that is far better than each label's own.
+    """Return the output that stands for each label, or None unless that is far better than each label's own.
 
     The order is the assignment with the highest mean recall. One hit of each class is not counted, because the
     assignment can always find that one.
@@ -92,13 +91,13 @@ def better_order(predicted: np.ndarray, labels: np.ndarray, count: int) -> np.nd
 
 
 def _is_trained(mean_recall: float, classes: int) -> bool:
-    """An untrained network also sorts images a little, by colour, and the fewer the classes the better that looks."""
+    """Return whether a recall is beyond that of an untrained network, which sorts few classes well by colour."""
     chance = 1 / classes
     return (mean_recall - chance) / (1 - chance) >= min(0.2 + 2.2 * chance, 0.8)
 
 
 def _cycles(permutation: np.ndarray) -> list[np.ndarray]:
-    """The sets of places that trade among themselves."""
+    """Return the sets of places that trade among themselves."""
     cycles = []
     left = set(np.flatnonzero(permutation != np.arange(len(permutation))).tolist())
     while left:
@@ -111,7 +110,7 @@ def _cycles(permutation: np.ndarray) -> list[np.ndarray]:
 
 
 def _fits_as_well(order: np.ndarray, best: np.ndarray, predicted: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether `order` has nearly all the gain of `best` over the present order."""
+    """Return whether `order` has nearly all the gain of `best` over the present order."""
     present, own, most = (np.sum(predicted == outputs) for outputs in (labels, order[labels], best[labels]))
     return own - present >= 0.9 * (most - present)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageOps
 
 from ltood.data.decoding import depth
@@ -32,7 +33,7 @@ class Header:
 
 
 def decode(file: Path | bytes, name: str, min_side: int | None = None, bits: int | None = None) -> Image.Image:
-    """The picture in a file or in its bytes. Errors call it `name`.
+    """Return the picture in a file or in its bytes. Errors call it `name`.
 
     With `min_side`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, but no smaller than that.
     """
@@ -43,7 +44,7 @@ def decode(file: Path | bytes, name: str, min_side: int | None = None, bits: int
 
 
 def upright(image: Image.Image, name: str, bits: int | None = None) -> Image.Image:
-    """A copy that is turned as its EXIF tag says, in 8-bit RGB, with anything transparent on white."""
+    """Return a copy that is turned as its EXIF tag says, in 8-bit RGB, with anything transparent on white."""
     with explained(name):
         is_garbled = depth.is_garbled_by_pillow(image)
         if is_garbled or (bits != depth.FULL_BITS and depth.is_deep(image)):
@@ -58,8 +59,8 @@ def upright(image: Image.Image, name: str, bits: int | None = None) -> Image.Ima
         return _to_rgb(image)
 
 
-def from_array(array: Any, name: str, bits: int | None = None) -> Image.Image:
-    """One uint8 or uint16 image of shape (H, W), (H, W, C) or (C, H, W), where C is 1, 3 (RGB) or 4 (RGBA).
+def from_array(array: ArrayLike, name: str, bits: int | None = None) -> Image.Image:
+    """Convert a uint8 or uint16 array of shape (H, W), (H, W, C) or (C, H, W), where C is 1, 3 (RGB) or 4 (RGBA).
 
     >>> from_array(np.full((3, 20, 30), 400, np.uint16), "scan", bits=10).getpixel((29, 19))
     (100, 100, 100)
@@ -86,7 +87,7 @@ def from_array(array: Any, name: str, bits: int | None = None) -> Image.Image:
 
 
 def bits_used(image: Path | bytes | Image.Image, name: str) -> int:
-    """How many bits the image's brightest sample needs, from 8 to 16.
+    """Return how many bits the image's brightest sample needs, from 8 to 16.
 
     >>> bits_used(Image.new("I;16", (4, 4), 4095), "scan")
     12
@@ -114,7 +115,7 @@ def inspect(file: Path | bytes, name: str) -> Header:
 
 
 def _is_whole(image: Any, file: Path | bytes) -> bool:
-    """Whether the file surely has all its pixels, and nothing after them that turns the picture."""
+    """Return whether the file surely has all its pixels, and nothing after them that turns the picture."""
     length = len(file) if isinstance(file, bytes) else os.path.getsize(file)
     if image.format == "WEBP":
         return True  # libwebp has checked the length of every chunk on opening it

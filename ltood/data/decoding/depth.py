@@ -16,17 +16,17 @@ _OTHER_ORDER = {"L": "B", "B": "L"}
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether the samples are whole numbers of more than 8 bits. Pillow forgets this of a colour image once loaded."""
+    """Return whether the samples are whole numbers of over 8 bits. Pillow forgets this of a loaded colour image."""
     return image.mode.startswith("I") or _is_deep_ppm(image) or _is_deep_colour(image)
 
 
 def is_garbled_by_pillow(image: Image.Image) -> bool:
-    """Pillow reads an uncompressed 16-bit TIFF with a plane for each colour as if it had 8 bits."""
+    """Return whether this is an uncompressed 16-bit TIFF with a plane a colour, which Pillow reads as 8-bit."""
     return _is_deep_colour(image) and ";16" not in _first_arguments(image)[0]
 
 
-def samples(image: Any, name: str) -> np.ndarray:
-    """A deep image's values as its file has them, upright: (H, W), or (H, W, C) with the bands of its mode."""
+def samples(image: Image.Image, name: str) -> np.ndarray:
+    """Return a deep image's values as its file has them, upright: (H, W), or (H, W, C) with the bands of its mode."""
     if _is_deep_ppm(image):
         return _ppm_samples(image)
     if _is_deep_colour(image):
@@ -48,7 +48,7 @@ def white_level(image: Image.Image) -> int:
 
 
 def bits_of(values: np.ndarray, mode: str) -> int:
-    """How many bits the brightest sample needs, and at least 8. Opacity is no brightness.
+    """Return how many bits the brightest sample needs, and at least 8. Opacity is no brightness.
 
     >>> bits_of(np.array([[0, 1020]]), "L")
     10
@@ -58,12 +58,12 @@ def bits_of(values: np.ndarray, mode: str) -> int:
 
 
 def rescale(values: np.ndarray, white: int) -> np.ndarray:
-    """round(255 * value / white), as uint8."""
+    """Return round(255 * value / white), as uint8."""
     return (values.astype(np.float32) * (255 / white)).round().astype(np.uint8)
 
 
 def to_8_bits(values: np.ndarray, mode: str, bits: int) -> np.ndarray:
-    """min(value >> (bits - 8), 255), as uint8.
+    """Return min(value >> (bits - 8), 255), as uint8.
 
     >>> to_8_bits(np.array([[4, 1020, 5000]]), "L", bits=10).tolist()
     [[1, 255, 255]]
@@ -74,18 +74,18 @@ def to_8_bits(values: np.ndarray, mode: str, bits: int) -> np.ndarray:
     return narrow
 
 
-def _first_arguments(image: Any) -> tuple[Any, ...]:
-    """What Pillow will tell its decoder: the layout of the bytes (its "raw mode") first."""
+def _first_arguments(image: Image.Image) -> tuple:
+    """Return what Pillow will tell its decoder: the layout of the bytes (its "raw mode") first."""
     tiles = getattr(image, "tile", None)
     return _arguments(tiles[0]) if tiles else (None,)
 
 
-def _arguments(tile: Any) -> tuple[Any, ...]:
+def _arguments(tile: Any) -> tuple:
     return tile.args if isinstance(tile.args, tuple) else (tile.args,)
 
 
 def _is_deep_ppm(image: Image.Image) -> bool:
-    """Pillow would stretch such a file from the largest value that its header allows, and colour to 8 bits."""
+    """Return whether this is a PPM of over 8 bits, which Pillow would stretch to the range that its header allows."""
     arguments = _first_arguments(image)
     return image.format == "PPM" and len(arguments) == 2 and arguments[1] > 255
 
@@ -108,7 +108,7 @@ def _is_deep_colour(image: Any) -> bool:
 
 
 def _colour_samples(image: Any, name: str) -> np.ndarray:
-    """Pillow keeps the high byte of each sample. Told that the bytes are in the other order, it keeps the low one."""
+    """Decode 16-bit colour twice: Pillow keeps each high byte, and the low one if told the other byte order."""
     layout = _first_arguments(image)[0]
     if layout == "LA;16B":  # four bytes a pixel, which fit into RGBA as they are
         grey_and_opacity = _read_as(image, ["RGBA"]).view(">u2")
@@ -130,7 +130,7 @@ def _colour_samples(image: Any, name: str) -> np.ndarray:
 
 
 def _read_as(image: Any, layouts: list[str]) -> np.ndarray:
-    """The file decoded afresh, with one layout for each of its tiles. `image` itself stays unloaded."""
+    """Decode the file afresh, with one layout for each of its tiles. `image` itself stays unloaded."""
     again: Any = Image.open(image.fp, formats=[image.format])
     again.seek(image.tell())
     again.tile = [

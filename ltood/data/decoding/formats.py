@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ltood.errors import InputError, require
 
@@ -53,7 +53,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def holds_image(file: Path) -> bool:
-    """Whether a file's content shows it to be a picture, even a damaged one. A file that cannot be read may be one."""
+    """Return whether a file's content shows a picture, even a damaged one. A file that cannot be read may be one."""
     try:
         with open(file, "rb") as stream:
             if _SIGNATURE.match(stream.read(132)):
@@ -86,8 +86,8 @@ def explained(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def opened(file: Path | bytes, name: str) -> Iterator[Image.Image]:
-    """The image with its header read, and its pixels not yet."""
+def opened(file: Path | bytes, name: str) -> Iterator[ImageFile.ImageFile]:
+    """Open an image, with its header read, and its pixels not yet."""
     with explained(name):
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_formats())
@@ -101,7 +101,7 @@ def opened(file: Path | bytes, name: str) -> Iterator[Image.Image]:
 
 
 def _is_preview(image: Image.Image) -> bool:
-    """Many raw formats are a TIFF that starts with a thumbnail, and keeps the photograph in a sub-directory."""
+    """Return whether this is the thumbnail at the start of a raw file, whose photograph lies in a sub-directory."""
     tags = getattr(image, "tag_v2", {})
     return ExifTags.Base.SubIFDs in tags and tags.get(ExifTags.Base.NewSubfileType) == 1
 

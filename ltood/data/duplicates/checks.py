@@ -20,7 +20,7 @@ FEW_PIXELS = 300_000_000  # a set with no more than these decodes in seconds
 
 
 def identified(splits: Splits, preprocessing: Preprocessing, everything: bool = False) -> Splits:
-    """The same sets, checked and with their digests. With `everything`, large sets are decoded in full too."""
+    """Return the same sets, checked and with their digests. With `everything`, large sets are decoded in full too."""
     sets = splits.by_key()
     streamed = [key for key, images in sets.items() if not resident.is_small(images, preprocessing)]
     headers = {key: _headers(sets[key]) for key in streamed}
@@ -48,13 +48,13 @@ def _headers(images: ImageSet) -> list[Header]:
 
 
 def _bits(train: ImageSet, headers: list[Header] | None) -> int | None:
-    """How many bits the training images' 16-bit files use, or None if there are no such files."""
+    """Return how many bits the training images' 16-bit files use, or None if there are no such files."""
     deep = train.take(np.array([header.is_deep for header in headers or _headers(train)]))
     return max(deep.each(deep.store.bits_used, "Measuring the 16-bit images of"), default=None)
 
 
 def _suspects(splits: Splits, headers: dict[str, list[Header]], key: str) -> np.ndarray:
-    """A mask of the images that may be copies of another set's, as far as that must be known before training.
+    """Return a mask of the images that may be copies of another set's, as far as that must be known before training.
 
     A copied file shows in its bytes. An image that was saved again does not, which matters now only for `aux`,
     as it cannot be left out once it is trained on. Such a copy has its original's size, and is no JPEG of a JPEG.

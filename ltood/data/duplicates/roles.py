@@ -28,7 +28,7 @@ class Identified(Protocol):
     def labels(self) -> np.ndarray: ...
     @property
     def digests(self) -> Any: ...
-    def take(self, which: Any) -> Self: ...
+    def take(self, which: np.ndarray) -> Self: ...
     def name(self, index: int) -> str: ...
 
 
@@ -49,7 +49,7 @@ class Sets(Generic[T]):
     left_out: LeftOut = field(default_factory=dict)
 
     def items(self) -> Iterator[tuple[str, str, T]]:
-        """The role, the key and the value of each set that is present."""
+        """Yield the role, the key and the value of each set that is present."""
         for role in YIELDS_TO:
             value = getattr(self, role)
             if isinstance(value, dict):
@@ -61,7 +61,7 @@ class Sets(Generic[T]):
         return {key: value for _, key, value in self.items()}
 
     def arranged(self, by_key: dict[str, U]) -> dict[str, Any]:
-        """Values for these same sets, as the keyword arguments of a `Sets`."""
+        """Return values for these same sets, as the keyword arguments of a `Sets`."""
         arguments: dict[str, Any] = {"ood": {}, "ood_val": {}}
         for role, key, _ in self.items():
             if role == key:
@@ -78,7 +78,7 @@ S = TypeVar("S", bound=Sets[Any])
 
 
 def option_of(role: str, key: str) -> str:
-    """Where a config names this set.
+    """Return where a config names this set.
 
     >>> option_of("ood", "ood_svhn"), option_of("val", "val")
     ('data.ood.svhn', 'data.val')
@@ -87,12 +87,12 @@ def option_of(role: str, key: str) -> str:
 
 
 def spent_outliers(digests: bytes | None) -> dict[str, np.ndarray]:
-    """The `aux` images that a model remembers, as `find_copies` takes them."""
+    """Return the digests of the `aux` images that a model was trained on, as `find_copies` takes them."""
     return {"aux": np.frombuffer(digests, np.int64)} if digests else {}
 
 
 def find_copies(sets: Sets[T], spent: dict[str, np.ndarray] | None = None) -> dict[str, dict[str, np.ndarray]]:
-    """For each set that holds copies, a mask of them by the set that they are copies from.
+    """Return, for each set that holds copies, a mask of them by the set that they are copies from.
 
     `spent` has, by set, the digests of outliers that a model or detector has already been fitted to. They can no
     longer leave their own set, so they leave the OOD test sets.
@@ -114,7 +114,7 @@ def find_copies(sets: Sets[T], spent: dict[str, np.ndarray] | None = None) -> di
 
 
 def example_of(sets: Sets[T], key: str, rival: str, mask: np.ndarray) -> str:
-    """The names of one copy and of its original."""
+    """Return the names of one copy and of its original."""
     by_key, index = sets.by_key(), int(mask.argmax())
     copy = by_key[key].name(index)
     if rival not in by_key:
@@ -124,7 +124,7 @@ def example_of(sets: Sets[T], key: str, rival: str, mask: np.ndarray) -> str:
 
 
 def without_copies(sets: S, spent: dict[str, np.ndarray] | None = None) -> S:
-    """The same sets with no image in two roles. A set that is mostly copies is refused."""
+    """Return the same sets with no image in two roles. A set that is mostly copies is refused."""
     copies = find_copies(sets, spent)
     options = {key: option_of(role, key) for role, key, _ in sets.items()}
     kept, left_out = sets.by_key(), dict(sets.left_out)

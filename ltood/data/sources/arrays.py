@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from ltood.data.images import ImageSet, Pixels
+from ltood.data.sources.table import Table
 from ltood.errors import InputError, require
 
 
-def read_npy(file: Path) -> ImageSet:
-    """Memory-mapped, and never unpickled."""
+def read_npy(file: Path) -> Table:
+    """Map an array into memory. It is never unpickled."""
     try:
         array: np.ndarray = np.lib.format.open_memmap(file, mode="c")
     except (ValueError, OSError, EOFError) as error:
@@ -30,4 +31,4 @@ def read_npy(file: Path) -> ImageSet:
         array.ndim >= 3 and array.shape[3:] in ((), (3,)) and array.size,
         f"{file} must hold images as (N, H, W, 3), (N, 3, H, W) or (N, H, W); it has the shape {shape}",
     )
-    return ImageSet.whole(Pixels(str(file), array), np.full(len(array), -1))
+    return Table.of(ImageSet.unlabelled(Pixels(str(file), array), len(array)))

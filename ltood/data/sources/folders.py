@@ -7,13 +7,16 @@ from pathlib import Path
 
 from ltood.data.decoding.formats import has_image_suffix, holds_image
 from ltood.data.images import Files, ImageSet
+from ltood.data.sources.columns import images_of
+from ltood.data.sources.settings import Source
+from ltood.data.sources.table import Column, Table
 from ltood.errors import InputError, require
 
 OnError = Callable[[tuple[str, str]], None]
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, sorted by name, without what is hidden."""
+    """Return what a folder holds, sorted by name, without what is hidden."""
     with os.scandir(folder) as scan:
         shown = [entry for entry in scan if entry.name[0] != "." and entry.name != "__MACOSX"]
     return sorted(shown, key=lambda entry: entry.name)
@@ -28,7 +31,7 @@ def _refuse(failure: tuple[str, str]) -> None:
 
 
 def walk(folder: Path, on_error: OnError | None = None) -> Iterator[Path]:
-    """The files under `folder` that may be images, by their suffix or content. They come sorted, through links.
+    """Yield the files under `folder` that may be images, by their suffix or content, sorted and through links.
 
     A folder that cannot be listed or a link that leads nowhere raises, or goes to `on_error` as (path, cause).
     """
@@ -53,16 +56,16 @@ def _walk(folder: Path, on_error: OnError, above: tuple[str, ...]) -> Iterator[s
 
 
 def read_folder(folder: Path, labelled: bool) -> ImageSet:
+    return images_of(folder_table(folder, labelled), Source(str(folder), labelled=labelled))
+
+
+def folder_table(folder: Path, labelled: bool) -> Table:
     start = len(os.path.join(folder, ""))
     paths = [path[start:] if folder.parts else path.removeprefix("./") for path in _walk(folder, _refuse, ())]
     require(paths, f"{folder} holds no images")
-    store = Files(str(folder), folder, paths)
-    if not labelled:
-        return ImageSet.whole(store, [-1] * len(paths))
-    if loose := next((path for path in paths if os.sep not in path), None):
+    if labelled and (loose := next((path for path in paths if os.sep not in path), None)):
         raise InputError(f"{folder / loose} has no class: put each image in its class's sub-folder")
-    names = sub_folders(folder)
-    label_of = {name: label for label, name in enumerate(names)}
-    # macOS writes accents as two code points, and most other systems as one.
-    classes = [unicodedata.normalize("NFC", name) for name in names]
-    return ImageSet.whole(store, [label_of[path.partition(os.sep)[0]] for path in paths], classes)
+    label_of = {name: label for label, name in enumerate(sub_folders(folder))}
+    classes = [unicodedata.normalize("NFC", name) for name in label_of]  # macOS writes an accent as two code points
+    labels = Column.numbered((label_of.get(path.partition(os.sep)[0]) for path in paths), classes)
+    return Table.of(ImageSet.unlabelled(Files(str(folder), folder, paths), len(paths)), label=labels)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ltood.data.images import ImageSet
 from ltood.data.sources.folders import walk
-from ltood.data.sources.listed import listed_files, read_lines
+from ltood.data.sources.listed import Finder, read_lines
 from ltood.data.sources.lists import parse_list
+from ltood.data.sources.settings import Source
 from ltood.data.splitting.longtail import long_tail_counts
 from ltood.errors import InputError, require
 from ltood.runtime.progress import note, progress
@@ -36,7 +37,7 @@ def read_split(name: str, split: str, root: Path) -> ImageSet:
         pairs = _seeded(root, wnids[:high], split)
     require(pairs, f"{root} holds no images for {name}:{split}")
     paths, labels = zip(*pairs, strict=True)
-    return ImageSet.whole(listed_files(f"{name}:{split}", paths, [root]), labels, wnids[:high])
+    return ImageSet.whole(Finder(Source(name, root=root)).open(f"{name}:{split}", paths).store, labels, wnids[:high])
 
 
 def _find_list(root: Path, split: str) -> Path | None:
@@ -48,7 +49,7 @@ def _listed(root: Path, split: str, labels: range) -> list[tuple[str, int]]:
     file = _find_list(root, split)
     if file is None:
         raise InputError(f"ImageNet_LT_{split}.txt is not in {root} or in its ImageNet_LT/")
-    paths, listed_labels, _ = parse_list(file, read_lines(file), [root])
+    paths, listed_labels, _ = parse_list(read_lines(file), Finder(Source(str(file.absolute()), root=root)))
     return [(path, label) for path, label in zip(paths, listed_labels, strict=True) if label in labels]
 
 
@@ -67,7 +68,7 @@ def _validation_images(root: Path, wnids: list[str], labels: range) -> list[tupl
 
 
 def _seeded(root: Path, wnids: list[str], split: str) -> list[tuple[str, int]]:
-    """The same split whatever the run's seed. RandomState's streams are frozen across NumPy versions."""
+    """Draw the same split whatever the run's seed. RandomState's streams are frozen across NumPy versions."""
     if split == "train":
         note(f"No ImageNet_LT_train.txt in {root}: using ltood's seeded split, not the ImageNet-LT lists.")
     sizes = np.random.RandomState(0).permutation(long_tail_counts(LARGEST, len(wnids), LARGEST / SMALLEST))

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.sources import demo, imagenet
+from ltood.data.sources import imagenet
 from ltood.data.sources.folders import read_folder
 from ltood.errors import InputError, unknown
 from ltood.files import cache_folder
@@ -26,18 +27,12 @@ ARCHIVES = {
         "val_256",
     ),
 }
-_COPIES = (
-    "cifar-10-batches-py",
-    "cifar-100-python",
-    "cifar-*-python.tar.gz",
-    "*_32x32.mat",
-    "MNIST/raw",
-    "raw/*-ubyte",
-)
+_KNOWN_DIGITS = 7
+_COPIES = ("cifar-10*-py*", "*_32x32.mat", "MNIST/raw", "raw/*-ubyte")
 
 
 def holds_torchvision_copy(folder: Path) -> bool:
-    """Whether a folder with a standard set's name holds that set in torchvision's own files, not as images."""
+    """Return whether a folder with a standard set's name holds that set in torchvision's own files."""
     return any(any(folder.glob(pattern)) for pattern in _COPIES)
 
 
@@ -46,47 +41,47 @@ def _downloads() -> Path:
 
 
 def _home(name: str, root: Path, item: str) -> Path | None:
-    """The folder in which `item` lies already. torchvision's DTD class adds a `dtd` folder of its own."""
+    """Return the folder in which `item` lies already. torchvision's DTD class adds a `dtd` folder of its own."""
     return next((at for at in (root, root / name, root / "dtd", _downloads()) if (at / item).exists()), None)
 
 
-@contextmanager
-def _obtaining(name: str, item: str) -> Iterator[None]:
-    """One process at a time."""
-    try:
-        _downloads().mkdir(parents=True, exist_ok=True)
-        with FileLock(cache_folder() / "data.lock"):
-            yield
-    except (InputError, OSError) as error:
-        raise InputError(
-            f"Cannot download {name}: {str(error).removeprefix('Cannot download ').rstrip('.')}. "
-            f"With no network, copy torchvision's '{item}' into data.root or {_downloads()}."
-        ) from None
+def _obtained(name: str, root: Path, item: str, files: dict[str, str], unpack_into: str | None = "") -> Path:
+    """Return the folder that holds `item`, after downloading `files` (address: MD5) if none does.
 
-
-def _fetch(url: str, file: str, md5: str) -> Path:
-    from ltood.runtime.downloads import download
-
-    return download(url, _downloads() / file, f"md5:{md5}")
-
-
-def _unpacked(name: str, root: Path, item: str, url: str, md5: str) -> Path:
-    """The folder that holds `item` of an archive. It is moved there once unpacked, so a killed job leaves no half."""
+    They are unpacked aside and then moved, so a killed job leaves no half. One process at a time does this.
+    """
     from torchvision.datasets.utils import check_integrity, extract_archive
+
+    from ltood.runtime.downloads import download
 
     if home := _home(name, root, item):
         return home
-    with _obtaining(name, item):
-        if not (_downloads() / item).exists():
-            file = url.rpartition("/")[2]
-            archive = (_home(name, root, file) or _downloads()) / file
-            if not check_integrity(archive, md5):
-                archive = _fetch(url, file, md5)
-            top = item.partition("/")[0]
-            with tempfile.TemporaryDirectory(dir=_downloads(), prefix=".unpacking") as unpacking:
-                extract_archive(archive, unpacking)
-                Path(unpacking, top).rename(_downloads() / top)
-    return _downloads()
+    home = _downloads()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with (
+            FileLock(cache_folder() / "data.lock"),
+            tempfile.TemporaryDirectory(dir=home, prefix=".unpacking") as aside,
+        ):
+            if (home / item).exists():
+                return home
+            for url, md5 in files.items():
+                file_name = url.rpartition("/")[2]
+                file = (_home(name, root, file_name) or home) / file_name
+                if not check_integrity(file, md5):
+                    file = download(url, home / file_name, f"md5:{md5}")
+                if unpack_into is None:
+                    return home
+                Path(aside, unpack_into).mkdir(parents=True, exist_ok=True)
+                extract_archive(file, Path(aside, unpack_into))
+            (home / item).parent.mkdir(exist_ok=True)
+            Path(aside, item).rename(home / item)
+    except (InputError, OSError) as error:
+        raise InputError(
+            f"Cannot download {name}: {str(error).removeprefix('Cannot download ').rstrip('.')}. "
+            f"With no network, copy torchvision's '{item}' into data.root or {home}."
+        ) from None
+    return home
 
 
 @contextmanager
@@ -101,7 +96,7 @@ def _cifar(name: str, split: str, root: Path) -> ImageSet:
     from torchvision.datasets import CIFAR10, CIFAR100
 
     kind = CIFAR10 if name == "cifar10" else CIFAR100
-    home = _unpacked(name, root, kind.base_folder, kind.url, kind.tgz_md5)
+    home = _obtained(name, root, kind.base_folder, {kind.url: kind.tgz_md5})
     with _reading(home / kind.base_folder):
         found = kind(home, train=split == "train")
     return ImageSet.whole(Pixels(f"{name}:{split}", found.data), found.targets, found.classes)
@@ -111,10 +106,7 @@ def _svhn(name: str, split: str, root: Path) -> ImageSet:
     from torchvision.datasets import SVHN
 
     url, file, md5 = SVHN.split_list[split]
-    home = _home(name, root, file)
-    if home is None:
-        with _obtaining(name, file):
-            home = _fetch(url, file, md5).parent
+    home = _obtained(name, root, file, {url: md5}, unpack_into=None)
     with _reading(home / file):
         found = SVHN(home, split)
     return ImageSet.whole(Pixels(f"{name}:{split}", found.data.transpose(0, 2, 3, 1)), found.labels)
@@ -122,18 +114,9 @@ def _svhn(name: str, split: str, root: Path) -> ImageSet:
 
 def _mnist(name: str, split: str, root: Path) -> ImageSet:
     from torchvision.datasets import MNIST
-    from torchvision.datasets.utils import extract_archive
 
-    home = _home(name, root, "MNIST/raw")
-    if home is None:
-        with _obtaining(name, "MNIST"), tempfile.TemporaryDirectory(dir=_downloads(), prefix=".unpacking") as unpacking:
-            home = _downloads()
-            if not (home / "MNIST/raw").exists():
-                (raw := Path(unpacking, "raw")).mkdir()
-                for file, md5 in MNIST.resources:
-                    extract_archive(_fetch(MNIST.mirrors[0] + file, file, md5), raw)
-                (home / "MNIST").mkdir(exist_ok=True)
-                raw.rename(home / "MNIST/raw")
+    files = {MNIST.mirrors[0] + file: md5 for file, md5 in MNIST.resources}
+    home = _obtained(name, root, "MNIST/raw", files, unpack_into="MNIST/raw")
     with _reading(home / "MNIST"):
         found = MNIST(home, train=split == "train")
     return ImageSet.whole(Pixels(f"{name}:{split}", found.data.numpy()), found.targets.numpy())
@@ -141,7 +124,41 @@ def _mnist(name: str, split: str, root: Path) -> ImageSet:
 
 def _image_files(name: str, split: str, root: Path) -> ImageSet:
     url, md5, images = ARCHIVES[name]
-    return read_folder(_unpacked(name, root, images, url, md5) / images, labelled=False)
+    return read_folder(_obtained(name, root, images, {url: md5}) / images, labelled=False)
+
+
+def _digits(name: str, split: str, root: Path) -> ImageSet:
+    """Return the demo's digits: 0 to 6 are the classes, 7 is `ood_val`, and 8 and 9 are `ood`."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    order = np.random.default_rng(0).permutation(len(bunch.target))  # the file is ordered by writer
+    labels = bunch.target[order]
+    store = Pixels(f"{name}:{split}", (bunch.images[order] * 255 / 16).round().astype(np.uint8))
+    place = np.array([(labels[:i] == label).sum() for i, label in enumerate(labels)])
+    known = labels < _KNOWN_DIGITS
+    chosen = {
+        "train": known & (place < 100),
+        "val": known & (place >= 100) & (place < 130),
+        "test": known & (place >= 130),
+        "ood_val": labels == _KNOWN_DIGITS,
+        "ood": labels > _KNOWN_DIGITS,
+    }[split]
+    return ImageSet.whole(store, labels, [str(digit) for digit in range(_KNOWN_DIGITS)]).take(chosen)
+
+
+def _photos(name: str, split: str, root: Path) -> ImageSet:
+    """Return grey patches of scikit-learn's two photographs, as small as the digits. Each split has its own third."""
+    from sklearn.datasets import load_sample_images
+
+    third = ("test", "val", "aux").index(split)
+    bands = [np.array_split(photo.mean(2), 3, axis=1)[third] for photo in load_sample_images().images]
+    rng = np.random.default_rng(third)
+    patches = []
+    for band in bands * 150:
+        top, left = rng.integers(np.array(band.shape) - 64)
+        patches.append(band[top : top + 64, left : left + 64].reshape(8, 8, 8, 8).mean((1, 3)))
+    return ImageSet.unlabelled(Pixels(f"{name}:{split}", np.array(patches).astype(np.uint8)), len(patches))
 
 
 SETS: dict[str, tuple[tuple[str, ...], Callable[[str, str, Path], ImageSet]]] = {
@@ -151,8 +168,8 @@ SETS: dict[str, tuple[tuple[str, ...], Callable[[str, str, Path], ImageSet]]] = 
     "mnist": (("train", "test"), _mnist),
     "textures": (("test",), _image_files),
     "places365": (("test",), _image_files),
-    "digits": (("train", "val", "test", "ood", "ood_val"), demo.digits),
-    "photos": (("test", "val", "aux"), demo.photos),
+    "digits": (("train", "val", "test", "ood", "ood_val"), _digits),
+    "photos": (("test", "val", "aux"), _photos),
     "imagenet100_lt": (("train", "val", "test", "ood", "ood_val", "aux"), imagenet.read_split),
     "imagenet_lt": (("train", "val", "test"), imagenet.read_split),
 }

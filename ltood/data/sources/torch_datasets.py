@@ -15,7 +15,7 @@ def read_dataset(dataset: Any, key: str, labelled: bool) -> ImageSet:
     store = Items(f"{key} ({type(dataset).__name__})", dataset)
     require(len(dataset), f"{store.origin} holds no images")
     if not labelled:
-        return ImageSet.whole(store, np.full(len(dataset), -1))
+        return ImageSet.unlabelled(store, len(dataset))
     labels, classes = _labels(dataset, store.origin)
     if classes and not hasattr(dataset, "targets"):  # such as a Subset of the first classes alone
         classes = classes[: labels.max() + 1]
@@ -23,7 +23,7 @@ def read_dataset(dataset: Any, key: str, labelled: bool) -> ImageSet:
 
 
 def _labels(dataset: Any, origin: str) -> tuple[np.ndarray, list[str] | None]:
-    """The labels that it yields, and their names. Its images are read only if it has no `targets` to trust."""
+    """Return the labels that it yields, and their names. Its images are read only if it has no `targets` to trust."""
     is_subset = type(dataset) is Subset
     if is_subset and (hasattr(dataset.dataset, "targets") or type(dataset.dataset) in (Subset, ConcatDataset)):
         labels, classes = _labels(dataset.dataset, origin)
@@ -49,7 +49,7 @@ def _labels(dataset: Any, origin: str) -> tuple[np.ndarray, list[str] | None]:
     return labels, None if is_transformed else _names(whole)
 
 
-def _names(dataset: Any) -> list[str] | None:
+def _names(dataset: object) -> list[str] | None:
     names = getattr(dataset, "classes", None)
     if not isinstance(names, list | tuple | np.ndarray):
         return None
@@ -57,7 +57,7 @@ def _names(dataset: Any) -> list[str] | None:
 
 
 def _joined(parts: list[tuple[np.ndarray, list[str] | None]]) -> tuple[np.ndarray, list[str] | None]:
-    """Each part numbers its own classes, so parts with names are joined by those."""
+    """Join the labels of several parts, by name if all have names, since each part numbers its own classes."""
     if not all(names for _, names in parts):
         return np.concatenate([labels for labels, _ in parts]), None
     place: dict[str, int] = {}

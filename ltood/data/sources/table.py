@@ -1,0 +1,113 @@
+"""The table that every source becomes: one row an image, with its label, group and split among the columns."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ltood.data.images import ImageSet
+
+_ROLE_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("ood", "oodtest"), "ood"),
+    **dict.fromkeys(("oodval", "oodvalid", "oodvalidation"), "ood_val"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A cell a row, with each different cell stored once.
+
+    Attributes:
+        values: The different cells, as text. A missing one is empty.
+        codes: Each row's place in `values`.
+        numbers: The label that each value stands for, if the format numbers its classes itself.
+        classes: The names of those numbers, if it has any.
+    """
+
+    values: list[str]
+    codes: np.ndarray
+    numbers: list[int] | None = None
+    classes: list[str] | None = None
+
+    @classmethod
+    def of(cls, cells: Iterable[Hashable]) -> Self:
+        places: dict[Hashable, int] = {}
+        codes = np.array([places.setdefault(cell, len(places)) for cell in cells], dtype=np.int32)
+        return cls(["" if cell is None else str(cell) for cell in places], codes)
+
+    @classmethod
+    def numbered(cls, labels: Iterable[int | None], classes: list[str] | None = None) -> Self:
+        """Return a column of labels that keep their numbers."""
+        column = cls.of(labels)
+        numbers = [int(value or -1) for value in column.values]
+        names = dict(enumerate(classes or []))
+        values = [names.get(number, value) for number, value in zip(numbers, column.values, strict=True)]
+        return replace(column, values=values, numbers=numbers, classes=classes)
+
+    def cells(self, rows: np.ndarray | slice = slice(None)) -> list[str]:
+        return [self.values[code] for code in self.codes[rows].tolist()]
+
+    def is_like(self, other: "Column") -> bool:
+        """Return whether two columns divide the rows alike. Values are numbered as they first appear."""
+        return np.array_equal(self.codes, other.codes)
+
+
+@dataclass(frozen=True)
+class Table:
+    """What a format's reader returns.
+
+    Attributes:
+        size: The number of rows.
+        columns: All but the images, by heading.
+        images: Opens the images of some rows, without labels, under a name for messages.
+        has_own_headings: Whether a person chose the columns, so that the only one left may hold the labels.
+        keeps_id: Whether the labels count in an OOD set too, as SC-OOD's do.
+    """
+
+    size: int
+    columns: dict[str, Column]
+    images: Callable[[str, np.ndarray], ImageSet]
+    has_own_headings: bool = False
+    keeps_id: bool = False
+
+    @classmethod
+    def of(cls, images: ImageSet, **columns: Column) -> Self:
+        """Return the table of images that are open already."""
+        return cls(len(images), columns, lambda origin, rows: images.take(rows))
+
+
+def key(name: str) -> str:
+    """Return a name in lower case, without spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def named(headings: Iterable[str], usual: Sequence[str]) -> list[str]:
+    """Return the headings that have one of the `usual` names, in the order of those, and the exact ones first.
+
+    >>> named(["Patient ID", "width", "site"], ["patient", "site"])
+    ['site', 'Patient ID']
+    """
+    keys = {heading: key(heading) for heading in headings}
+    stems = {heading: re.sub(r"(?<=.)(id|idx|index|name|no|nr|number)$", "", keys[heading]) for heading in keys}
+    found = (heading for texts in (keys, stems) for name in usual for heading in texts if texts[heading] == name)
+    return list(dict.fromkeys(found))
+
+
+def role_of(name: str) -> str | None:
+    """Return the role that a folder's or a split's name stands for.
+
+    >>> role_of("Validation"), role_of("OOD-val"), role_of("cat")
+    ('val', 'ood_val', None)
+    """
+    return _ROLE_OF_WORD.get(key(name))
+
+
+def role_in(name: str) -> str | None:
+    """Return the last role that a word of a name stands for, as `train` does in `x-train-0.parquet`."""
+    words = re.findall(r"ood[-_]?val[a-z]*|[a-z]+", name.lower())
+    return next(filter(None, map(role_of, reversed(words))), None)
