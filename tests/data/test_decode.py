@@ -1,13 +1,19 @@
+import hashlib
 import io
 import struct
+import time
+import weakref
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
 import ltood
+from ltood.data.decoding import memory
 from ltood.data.decoding.decode import Header, bits_used, decode, from_array, inspect, upright
+from ltood.data.duplicates.identity import pixel_digest
 
 COLOUR = np.random.default_rng(0).integers(256, size=(20, 24, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -188,3 +194,40 @@ def test_arrays():
     for array, message in ((COLOUR / 255, "float64"), (COLOUR[None], "shape"), (COLOUR[..., :2], "shape")):
         with pytest.raises(ltood.InputError, match=message):
             from_array(array, "a")
+
+
+@pytest.fixture
+def room_for_two(monkeypatch):
+    monkeypatch.setattr(memory, "_SMALL", 0)
+    monkeypatch.setattr(memory, "BUDGET", 2 * GREY.size)
+
+
+def test_threads_hold_no_more_pixels_than_the_budget(room_for_two):
+    file = encoded(COLOUR)
+    alive = []
+
+    def count_while_holding(_):
+        image = decode(file, "a")
+        alive.append(weakref.ref(image))
+        time.sleep(0.01)
+        return sum(reference() is not None for reference in list(alive))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(count_while_holding, range(24))) == 2
+
+
+def test_images_that_are_kept_block_nobody_for_good(room_for_two, monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE_SECONDS", 0.05)
+    kept = [decode(encoded(COLOUR), "a") for _ in range(4)]
+    with ThreadPoolExecutor(1) as pool:
+        assert np.array_equal(pool.submit(decode, encoded(COLOUR), "a").result(timeout=20), kept[0])
+
+
+def test_working_in_strips_changes_no_pixel_and_no_identity(monkeypatch):
+    files = [encoded(np.dstack([COLOUR, GREY])), png16(COLOUR.astype(np.uint16) * 4), png16(GREY * np.uint16(257))]
+    files.append(encoded(Image.fromarray(COLOUR).quantize(8), transparency=3))
+    whole = [np.asarray(decode(file, "a")) for file in files]
+    monkeypatch.setattr(memory, "_STRIP", 7 * 24)
+    assert all(np.array_equal(decode(file, "a"), pixels) for file, pixels in zip(files, whole, strict=True))
+    expected = hashlib.sha256(b"(24, 20)" + COLOUR.tobytes()).digest()
+    assert pixel_digest(Image.fromarray(COLOUR)) == int.from_bytes(expected[:8]) >> 1

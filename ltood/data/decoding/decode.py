@@ -6,6 +6,7 @@
 """
 
 import os
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from ltood.data.decoding import depth
 from ltood.data.decoding.formats import explained, opened
+from ltood.data.decoding.memory import Share, strips
 from ltood.errors import require
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -40,11 +42,17 @@ def decode(file: Path | bytes, name: str, min_side: int | None = None, bits: int
     with opened(file, name) as image:
         if min_side:
             image.draft("RGB", (min_side, min_side))
-        return upright(image, name, bits)
+        share = Share(image.width * image.height)
+        picture = upright(image, name, bits, in_place=True)
+        weakref.finalize(picture, id, share)  # keeps the share for as long as the picture
+        return picture
 
 
-def upright(image: Image.Image, name: str, bits: int | None = None) -> Image.Image:
-    """Return a copy that is turned as its EXIF tag says, in 8-bit RGB, with anything transparent on white."""
+def upright(image: Image.Image, name: str, bits: int | None = None, in_place: bool = False) -> Image.Image:
+    """Return the image turned as its EXIF tag says, in 8-bit RGB, with anything transparent on white.
+
+    It is a copy, unless `in_place` allows `image` itself to be changed and returned.
+    """
     with explained(name):
         is_garbled = depth.is_garbled_by_pillow(image)
         if is_garbled or (bits != depth.FULL_BITS and depth.is_deep(image)):
@@ -53,7 +61,10 @@ def upright(image: Image.Image, name: str, bits: int | None = None) -> Image.Ima
             bits = bits or depth.bits_of(values, mode)
             if is_garbled or bits < depth.FULL_BITS:
                 return _to_rgb(_from_bytes(depth.to_8_bits(values, mode, bits), mode))
-        image = ImageOps.exif_transpose(image)
+        if in_place:
+            ImageOps.exif_transpose(image, in_place=True)
+        else:
+            image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255, to white
             image = Image.fromarray(depth.rescale(depth.grey_samples(image, name), depth.white_level(image)))
         return _to_rgb(image)
@@ -94,6 +105,7 @@ def bits_used(image: Path | bytes | Image.Image, name: str) -> int:
     """
     if not isinstance(image, Image.Image):
         with opened(image, name) as in_file:
+            _share = Share(in_file.width * in_file.height)
             return bits_used(in_file, name)
     with explained(name):
         return depth.bits_of(depth.samples(image, name), image.mode) if depth.is_deep(image) else 8
@@ -107,7 +119,10 @@ def inspect(file: Path | bytes, name: str) -> Header:
         has_free_range = image.mode in ("I", "F") and image.format != "PPM"
         if has_free_range or not _is_whole(image, file):
             image.draft(None, (1, 1))  # a JPEG is read to its end even at an eighth of its size
-            upright(image, name, depth.FULL_BITS)
+            _share = Share(image.width * image.height)
+            image.load()
+            if has_free_range:
+                depth.grey_samples(image, name)
         # Pillow reports a TIFF's size upright already, and its PNG class would decode the pixels to look for EXIF.
         if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
             width, height = height, width
@@ -137,10 +152,14 @@ def _is_whole(image: Any, file: Path | bytes) -> bool:
 
 
 def _from_bytes(values: np.ndarray, mode: str) -> Image.Image:
-    return Image.frombytes(mode, (values.shape[1], values.shape[0]), values.tobytes())
+    return Image.frombytes(mode, (values.shape[1], values.shape[0]), np.ascontiguousarray(values).data)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    on_white = Image.new("RGB", image.size)
+    for box in strips(*image.size):
+        strip = image.crop(box).convert("RGBA")
+        on_white.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip), box)
+    return on_white

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from ltood.data.decoding.memory import strips
 from ltood.errors import require
 
 FULL_BITS = 16
@@ -35,7 +37,7 @@ def samples(image: Image.Image, name: str) -> np.ndarray:
 
 
 def grey_samples(image: Image.Image, name: str) -> np.ndarray:
-    values = np.asarray(image)
+    values = _as_array(image)
     top = white_level(image)
     require(
         values.min() >= 0 and values.max() <= top, f"{name}: pixel values outside 0 to {top}; save it with 8 or 16 bits"
@@ -59,7 +61,7 @@ def bits_of(values: np.ndarray, mode: str) -> int:
 
 def rescale(values: np.ndarray, white: int) -> np.ndarray:
     """Return round(255 * value / white), as uint8."""
-    return (values.astype(np.float32) * (255 / white)).round().astype(np.uint8)
+    return _in_strips(values, lambda strip: (strip.astype(np.float32) * (255 / white)).round())
 
 
 def to_8_bits(values: np.ndarray, mode: str, bits: int) -> np.ndarray:
@@ -68,9 +70,16 @@ def to_8_bits(values: np.ndarray, mode: str, bits: int) -> np.ndarray:
     >>> to_8_bits(np.array([[4, 1020, 5000]]), "L", bits=10).tolist()
     [[1, 255, 255]]
     """
-    narrow = np.minimum(values >> (bits - 8), 255).astype(np.uint8)
+    narrow = _in_strips(values, lambda strip: np.minimum(strip >> (bits - 8), 255))
     if mode == "RGBA" and values[..., 3].max() >= 2**bits:  # opacity usually has the full range even so
         narrow[..., 3] = values[..., 3] >> 8
+    return narrow
+
+
+def _in_strips(values: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    narrow = np.empty(values.shape, np.uint8)
+    for _, top, _, bottom in strips(values.shape[1], len(values)):
+        narrow[top:bottom] = convert(values[top:bottom])
     return narrow
 
 
@@ -125,8 +134,9 @@ def _colour_samples(image: Any, name: str) -> np.ndarray:
             "save it as PNG or without compression",
         )
         return high.astype(np.uint16) * 257
-    low = _read_as(image, [f"{band};16{_OTHER_ORDER[order]}" for band in bands])
-    return high.astype(np.uint16) << 8 | low
+    high = np.left_shift(high, 8, dtype=np.uint16)
+    high |= _read_as(image, [f"{band};16{_OTHER_ORDER[order]}" for band in bands])
+    return high
 
 
 def _read_as(image: Any, layouts: list[str]) -> np.ndarray:
@@ -137,4 +147,14 @@ def _read_as(image: Any, layouts: list[str]) -> np.ndarray:
         tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
         for tile, layout in zip(again.tile, layouts, strict=True)
     ]
-    return np.asarray(ImageOps.exif_transpose(again))
+    ImageOps.exif_transpose(again, in_place=True)
+    return _as_array(again)
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    """Return what `np.asarray` does, without its two further copies."""
+    corner = np.asarray(image.crop((0, 0, 1, 1)))
+    values = np.empty((image.height, image.width, *corner.shape[2:]), corner.dtype)
+    for box in strips(*image.size):
+        values[box[1] : box[3]] = image.crop(box)
+    return values
