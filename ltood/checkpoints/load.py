@@ -2,22 +2,22 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from ltood.checkpoints import weightfiles
-from ltood.checkpoints.batchnorm import normalisation
+from ltood.checkpoints.batchnorm import checks
 from ltood.checkpoints.foreign import baselines, custom
 from ltood.checkpoints.foreign.dispatch import read_foreign
 from ltood.checkpoints.foreign.last_layer import HeadChoice
-from ltood.checkpoints.foreign.reading import Request, with_provenance
+from ltood.checkpoints.foreign.reading import LoadOptions, with_provenance
 from ltood.checkpoints.own import read_own
-from ltood.checkpoints.stored_classes import stored_classes
+from ltood.checkpoints.state import stored_classes
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require, unknown
 from ltood.models import backbones, hub
+from ltood.models.backbones import Arguments
 from ltood.models.classifier import Classifier
 from ltood.runtime.downloads import public_url
 
@@ -29,16 +29,16 @@ def load_classifier(
     format: str | None = None,
     *,
     backbone: str | None = None,
-    preprocessing: dict[str, Any] | Preprocessing | str | None = None,
+    preprocessing: Arguments | Preprocessing | str | None = None,
     sha256: str | None = None,
     weights: str | None = None,
     network: custom.Network | None = None,
-    network_args: dict[str, Any] | None = None,
-    head: str | os.PathLike[str] | dict[str, Any] | None = None,
+    network_args: Arguments | None = None,
+    head: str | os.PathLike[str] | Arguments | None = None,
     stem: str | None = None,
-    images: normalisation.Images | None = None,
+    images: checks.Images | None = None,
 ) -> Classifier:
-    """A model in eval mode. No code is run but that which `network` names.
+    """Load anybody's checkpoint as a model in eval mode. No code is run but that which `network` names.
 
     Args:
         path: A file, a folder, a URL, the name of a timm or Hugging Face model, or a module from normalised images to
@@ -63,7 +63,7 @@ def load_classifier(
         >>> model(torch.zeros(2, 3, 8, 8, dtype=torch.uint8)).features.shape
         torch.Size([2, 32])
     """
-    request = Request(
+    asked = LoadOptions(
         format=_known_format(format),
         backbone=backbone and backbones.canonical_name(backbone),
         weights=weights,
@@ -73,27 +73,30 @@ def load_classifier(
         **_preprocessing_fields(preprocessing),
     )
     if isinstance(path, Classifier):
-        request.refuse_others("A Classifier has its own backbone and preprocessing")
+        asked.refuse_others("A Classifier has its own backbone and preprocessing")
         return path.eval()
-    source = custom.name_of(path) if isinstance(path, nn.Module) else _locate(os.fspath(path), network is not None)
-    content = None if isinstance(path, nn.Module) else _open(source, sha256)
+    if isinstance(path, nn.Module):
+        source, content, network = custom.name_of(path), None, path
+    else:
+        source, content = _open(os.fspath(path), sha256, has_network=network is not None)
     shown = public_url(source) if weightfiles.is_url(source) else source
     try:
-        if request.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
-            return read_own(content, request, network)
+        if asked.format == "ltood" or (isinstance(content, dict) and "ltood" in content):
+            return read_own(content, asked, network)
         with torch.random.fork_rng(devices=[]):  # building draws initial weights
-            reading = read_foreign(source, content, request, path if isinstance(path, nn.Module) else network)
-        found = normalisation.settle(reading, request, images)
+            reading = read_foreign(source, content, asked, network)
+        model, classes = reading.classifier, reading.classes
+        require(
+            classes is None or len(classes) == model.num_classes,
+            f"it has {model.num_classes} outputs, but its config.json names {len(classes or [])} classes",
+        )
+        found = checks.settle(reading, asked, images)
     except InputError as error:
         raise InputError(f"{shown}: {error}") from error
     if content is None and backbones.is_timms(source):
         shown = f"timm's pretrained {source}"
-    model = reading.classifier
-    classes = (
-        model.provenance.classes
-        or stored_classes(request.head.read_file(), model.num_classes)
-        or stored_classes(content, model.num_classes)
-    )
+    for stored in (asked.head.read_file(), content):
+        classes = classes or stored_classes(stored, model.num_classes)
     return with_provenance(model, method=reading.method, source=shown, classes=classes, evidence=found).eval()
 
 
@@ -104,8 +107,8 @@ def _known_format(format: str | None) -> str | None:
     return format or None
 
 
-def _preprocessing_fields(preprocessing: dict[str, Any] | Preprocessing | str | None) -> dict[str, Any]:
-    """The fields of a Request that `preprocessing` gives. Its values are checked before any file is read."""
+def _preprocessing_fields(preprocessing: Arguments | Preprocessing | str | None) -> Arguments:
+    """Check `preprocessing`, and return the fields of LoadOptions that it gives."""
     if isinstance(preprocessing, str):
         require(
             preprocessing.strip().lower() == "auto",
@@ -122,37 +125,26 @@ def _preprocessing_fields(preprocessing: dict[str, Any] | Preprocessing | str | 
     return {"overrides": overrides, "auto": bool(automatic), "check": check}
 
 
-def _locate(source: str, has_network: bool) -> str:
-    """A URL, the path of a file or of a transformers folder, or a model's canonical name."""
+def _open(source: str, sha256: str | None, has_network: bool) -> tuple[str, object]:
+    """Return where a checkpoint is, and what it holds. A model that its own library has to load holds None."""
     if weightfiles.is_url(source):
-        return source
+        return source, weightfiles.download_weights(source, sha256)
     path = Path(source).expanduser()
-    if not path.exists():
+    if not path.exists() and not source.lower().endswith(weightfiles.SUFFIXES):
         name = backbones.canonical_name(source)
-        is_path = source.lower().endswith(weightfiles.SUFFIXES) or (Path(name).parent.is_dir() and "/" in name)
-        is_name = backbones.is_timms(name) or hub.is_hub_name(name) or source.startswith("timm:")
-        return name if is_name and not is_path else str(path)
+        if backbones.is_timms(name) or (hub.is_hub_name(name) and not Path(name).parent.is_dir()):
+            require(not sha256, f"--sha256 is for a file, and {name} is a model's name")
+            return name, None
+    if sha256 and path.exists():
+        weightfiles.check_sha256(weightfiles.file_in(path) if path.is_dir() else path, sha256)
     folder = path.parent if path.name in weightfiles.HUB_NAMES else path
     if not has_network and _is_transformers_folder(folder):
-        return str(folder)
-    return str(weightfiles.file_in(path) if path.is_dir() else path)
+        return str(folder), None
+    file = weightfiles.file_in(path) if path.is_dir() else path
+    return str(file), weightfiles.read_weights(file)
 
 
 def _is_transformers_folder(folder: Path) -> bool:
     names = [*weightfiles.HUB_NAMES, *(f"{name}.index.json" for name in weightfiles.HUB_NAMES)]  # whole, or in shards
     is_hub_layout = (folder / "config.json").is_file() and any((folder / name).is_file() for name in names)
     return is_hub_layout and hub.is_transformers(hub.read_config(str(folder)))
-
-
-def _open(source: str, sha256: str | None) -> Any:
-    """What a file holds, or None for a model that its own library has to load."""
-    if weightfiles.is_url(source):
-        return weightfiles.download_weights(source, sha256)
-    path = Path(source)
-    is_name = not path.exists() and not source.lower().endswith(weightfiles.SUFFIXES)
-    if is_name and (backbones.is_timms(source) or (hub.is_hub_name(source) and not path.parent.is_dir())):
-        require(not sha256, f"--sha256 is for a file, and {source} is a model's name")
-        return None
-    if sha256 and path.exists():
-        weightfiles.check_sha256(weightfiles.file_in(path) if path.is_dir() else path, sha256)
-    return None if path.is_dir() else weightfiles.read_weights(path)

@@ -1,11 +1,10 @@
-"""State dicts: finding a network's weights in a file, and loading them with nothing missing or left over."""
+"""State dicts: finding a network's weights and class names in a file, and loading the weights exactly."""
 
+import argparse
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ _BOOKKEEPING = re.compile(
 )
 _LISTED = "shadow_params"  # the entry in which torch_ema keeps the averaged parameters, as a list without names
 _ACTS_ON_OUTPUT = re.compile(r"(bias|running_\w+|mean|std|scale\w*|temp\w*|tau|sigma|learned_norm|\bs)$")
+_CLASS_ENTRIES = ("class_to_idx", "idx_to_class", "classes", "class_names")  # those that state the numbers come first
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Located:
 
 
 def plain_key(key: str) -> str:
-    """Without what DataParallel, weight averaging and torch.compile add.
+    """Return a key without what DataParallel, weight averaging and torch.compile add.
 
     Example:
         >>> plain_key("module.net._orig_mod.fc.weight")
@@ -46,8 +46,8 @@ def plain_key(key: str) -> str:
     return re.sub(r"(?<![^.])((module|_orig_mod)\.)+", "", key)
 
 
-def flatten(content: Any, prefix: str = "") -> State:
-    """The tensors of all state dicts in a file, each under its path with dots, without an optimiser's."""
+def flatten(content: object, prefix: str = "") -> State:
+    """Return the tensors of all state dicts in a file, each under its path with dots, without an optimiser's."""
     if isinstance(content, list | tuple):
         content = {index: part for index, part in enumerate(content) if isinstance(part, Mapping)}
     if not isinstance(content, Mapping) or "param_groups" in content:
@@ -72,7 +72,7 @@ def flatten(content: Any, prefix: str = "") -> State:
     return tensors
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
 
 
@@ -95,7 +95,7 @@ def with_listed_average_named(tensors: State, choice: str | None) -> State:
 
 
 def roots(tensors: State, keys: Collection[str]) -> list[str]:
-    """The prefixes under which most of `keys` are found: one for each copy of the network."""
+    """Return the prefixes under which most of `keys` are found: one for each copy of the network."""
     wanted = set(keys)
     hits: Counter[str] = Counter()
     for key in tensors:
@@ -111,55 +111,38 @@ def roots(tensors: State, keys: Collection[str]) -> list[str]:
 
 
 def locate(tensors: State, found: list[str], choice: str | None) -> Located:
-    """The copy that `choice` names, of those whose prefixes are `found`."""
-    root = _choose(found, choice, is_averaged=any(key.endswith("n_averaged") for key in tensors))
-    others = [other for other in found if other != root]
-    plain = [other for other in others if not _AVERAGED.search(other)]
-    if _AVERAGED.search(root) and len(plain) == 1:
-        tensors = tensors | _missing_buffers(tensors, root, plain[0])
-    inside, beside = {}, {}
+    """Return the copy of a network that `choice` names, of those whose prefixes are `found`."""
+    root = _choose(found, choice)
+    scopes = _scopes(found)
+    own, is_averaged = scopes[root], bool(_AVERAGED.search(root))
+    unlike = [scopes[other] for other in found if bool(_AVERAGED.search(other)) != is_averaged]
+    kept = {}
     for key, value in tensors.items():
-        if any(_is_nearer(key, other, root) for other in others):
-            continue
-        if key.startswith(root):
-            inside[key.removeprefix(root)] = value
-        else:
-            beside[key] = value
-    return Located(root, inside, beside)
+        scope = max((scope for scope in scopes.values() if key.startswith(scope)), key=len, default=None)
+        if scope == own or (scope is None and not (unlike and bool(_AVERAGED.search(key)) != is_averaged)):
+            kept[key] = value
+        elif is_averaged and scope is not None and unlike == [scope] and not key.endswith(("weight", "bias")):
+            # An average often has only the parameters, and is used with the plain model's buffers.
+            kept.setdefault(own + key.removeprefix(scope), value)
+    inside = {key.removeprefix(root): value for key, value in kept.items() if key.startswith(root)}
+    return Located(root, inside, {key: value for key, value in kept.items() if not key.startswith(root)})
 
 
-def _missing_buffers(tensors: State, averaged: str, plain: str) -> State:
-    """An average often has only the parameters, and is used with the plain model's buffers."""
-    own, other = averaged.split(".")[:-1], plain.split(".")[:-1]
-    while own and other and own[-1] == other[-1]:  # up to the whole model, whose head may lie beside the backbone
-        del own[-1], other[-1]
-    averaged, plain = ".".join([*own, ""]), ".".join([*other, ""])
-    buffers = {
-        averaged + key.removeprefix(plain): value
-        for key, value in tensors.items()
-        if key.startswith(plain) and not key.startswith(averaged) and not key.endswith(("weight", "bias"))
-    }
-    return {key: value for key, value in buffers.items() if key not in tensors}
+def _scopes(found: list[str]) -> dict[str, str]:
+    """Return the prefix of each copy's whole model, whose head may lie beside the backbone.
+
+    Example:
+        >>> _scopes(["model.backbone.", "ema.backbone."])
+        {'model.backbone.': 'model.', 'ema.backbone.': 'ema.'}
+    """
+    paths = [root.split(".")[:-1] for root in found]
+    while all(paths) and len({path[-1] for path in paths}) == 1:
+        paths = [path[:-1] for path in paths]
+    return {root: ".".join([*path, ""]) for root, path in zip(found, paths, strict=True)}
 
 
-def _is_nearer(key: str, other: str, root: str) -> bool:
-    """Whether a key belongs to another copy of the network than that at `root`."""
-    if key.startswith(other) and len(other) > len(root):
-        return True
-    if key.startswith(root):
-        return False
-    to_other, to_root = _shared_parts(key, other), _shared_parts(key, root)
-    if to_other != to_root:
-        return to_other > to_root
-    return bool(_AVERAGED.search(key)) == bool(_AVERAGED.search(other)) != bool(_AVERAGED.search(root))
-
-
-def _shared_parts(key: str, prefix: str) -> int:
-    pairs = zip(key.split("."), prefix.split("."), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-def _choose(found: list[str], choice: str | None, is_averaged: bool) -> str:
+def _choose(found: list[str], choice: str | None) -> str:
+    """Return the prefix that `choice` names: whole, by a part, or as the averaged or the plain one."""
     names = {root: root.removesuffix(".") or "model" for root in found}
     listing = ", ".join(names.values())
     if choice is None:
@@ -169,35 +152,32 @@ def _choose(found: list[str], choice: str | None, is_averaged: bool) -> str:
         )
         return found[0]
     wanted = choice.strip().lower()
-    averaged = [root for root in found if _AVERAGED.search(root) or (is_averaged and len(found) == 1)]
-    readings = [
+    alike = [root for root in found if bool(_AVERAGED.search(root)) == bool(_AVERAGED.search(wanted))]
+    for matches in (
         [root for root in found if names[root].lower() == wanted],
-        [root for root in found if wanted in names[root].lower().split(".") and root not in averaged],
-        [root for root in found if wanted in names[root].lower().split(".")],
-        averaged if _AVERAGED.fullmatch(wanted) else [],
-        [root for root in found if root not in averaged] if wanted in ("model", "plain", "raw") else [],
-    ]
-    for matches in readings:
+        [root for root in alike if wanted in names[root].lower().split(".")],
+        alike if _AVERAGED.fullmatch(wanted) or wanted in ("model", "plain", "raw") else [],
+    ):
         if len(matches) == 1:
             return matches[0]
     raise InputError(f"--weights {choice} names no one set of its weights, which are: {listing}")
 
 
 def without_bookkeeping(rest: State, beside: State) -> State:
-    """The keys that could take part in a prediction, of those left over inside a network and those beside it."""
+    """Return what could take part in a prediction, of what is left over inside a network and what lies beside it."""
     # A vector beside a network is as a rule a loss's class weights, unless its name says otherwise.
     beside = {key: value for key, value in beside.items() if value.ndim > 1 or _ACTS_ON_OUTPUT.search(key)}
     return {key: value for key, value in (rest | beside).items() if not _BOOKKEEPING.search(key)}
 
 
 def shapes(state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    """Old files lack BatchNorm's step counters, which inference does not use."""
+    """Return each tensor's shape, leaving out BatchNorm's step counters, which old files lack."""
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     return {key: tuple(value.shape) for key, value in tensors.items() if not key.endswith("num_batches_tracked")}
 
 
 def some(keys: Collection[str]) -> str:
-    """The first few keys, for a message."""
+    """List the first few keys, for a message."""
     return "; ".join([*keys][:3]) + ("; ..." if len(keys) > 3 else "")
 
 
@@ -222,3 +202,37 @@ def load_part(module: nn.Module, state: State) -> State:
     own = {plain_key(key): key for key, value in module.state_dict().items() if isinstance(value, Tensor)}
     load_exactly(module, {own[key]: value for key, value in state.items() if key in own})
     return {key: value for key, value in state.items() if key not in own}
+
+
+def stored_classes(content: object, count: int) -> list[str] | None:
+    """Return the names of `count` outputs, in order, if a file's `content` has that many.
+
+    Example:
+        >>> stored_classes({"hyper_parameters": {"class_to_idx": {"cat": 1, "dog": 0}}}, count=2)
+        ['dog', 'cat']
+    """
+    entries = list(_entries(content, depth=3))
+    found = (_in_order(value) for wanted in _CLASS_ENTRIES for key, value in entries if key == wanted)
+    return next((names for names in found if len(names) == count), None)
+
+
+def _entries(content: object, depth: int) -> Iterator[tuple[str, object]]:
+    if isinstance(content, argparse.Namespace):
+        content = vars(content)
+    if isinstance(content, Mapping) and depth:
+        yield from ((str(key).lower(), value) for key, value in content.items())
+        for value in content.values():
+            yield from _entries(value, depth - 1)
+
+
+def _in_order(value: object) -> list[str]:
+    """Return the names in a list, or in a dict from names to numbers or the reverse. Anything else gives none."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        is_by_name = all(isinstance(number, int | np.integer) for number in value.values())
+        pairs = zip(value.values(), value, strict=True) if is_by_name else value.items()
+        numbered = {str(number): name for number, name in pairs}
+        value = [numbered.get(str(index)) for index in range(len(value))]
+    is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    return [str(name) for name in value] if is_names else []

@@ -12,7 +12,6 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ import torch
 from ltood.checkpoints.state import flatten
 
 _NUMPY_FUNCTIONS = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
-_PLAIN_DATA: list[Any] = [
+_PLAIN_DATA = [
     argparse.Namespace,
     np.ndarray,
     np.dtype,
@@ -28,6 +27,7 @@ _PLAIN_DATA: list[Any] = [
     *_NUMPY_FUNCTIONS.values(),
     *((function, f"numpy.core.multiarray.{name}") for name, function in _NUMPY_FUNCTIONS.items()),  # NumPy 1's names
 ]
+_REBUILT = r"argparse\.Namespace|numpy\.(ndarray|dtype|_?core\.multiarray\.)"  # the names of those
 # Values that pickle rebuilds by a call. The call goes to the stand-in, and gives nothing.
 _HARMLESS_CALLS = (
     r"(pathlib|datetime|collections|omegaconf)\..+|functools\.partial|builtins\.range|.+\.InterpolationMode"
@@ -37,16 +37,16 @@ _PATHS = [f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for
 
 
 class _Discarded:
-    """In place of a random generator, whose state is no dict."""
+    """The stand-in for a random generator, whose state is no dict."""
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
 class _StandInType(type):
     pickled_name: str
 
-    def __call__(cls, *arguments: Any) -> Any:
+    def __call__(cls, *arguments: object) -> object:
         if re.fullmatch(_RANDOM_GENERATORS, cls.pickled_name):
             return _Discarded()
         if not re.fullmatch(_HARMLESS_CALLS, cls.pickled_name):
@@ -55,23 +55,16 @@ class _StandInType(type):
 
 
 def _stand_in(name: str) -> tuple[type, str]:
-    """A class whose instances are ordered dicts, as torch's unpickler can give those items and attributes."""
+    """Make a class whose instances are ordered dicts, as torch's unpickler can give those items and attributes."""
     members = {"pickled_name": name, "__new__": lambda cls, *arguments: OrderedDict()}
     return _StandInType("StandIn", (), members), name
 
 
-def load(file: Path) -> Any:
-    """The content of a torch file, on the CPU. Raises `pickle.UnpicklingError` for one that would need code."""
+def load(file: Path) -> object:
+    """Return the content of a torch file, on the CPU. Raise `pickle.UnpicklingError` for one that would need code."""
     is_listed = zipfile.is_zipfile(file)  # torch cannot list what a file in its older container names
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_listed else _PATHS
-    rebuilt = (
-        "argparse.Namespace",
-        "numpy.ndarray",
-        "numpy.dtype",
-        "numpy.core.multiarray.",
-        "numpy._core.multiarray.",
-    )
-    stand_ins = [_stand_in(name) for name in names if not name.startswith(rebuilt)]
+    stand_ins = [_stand_in(name) for name in names if not re.match(_REBUILT, name)]
     allowed = [*_PLAIN_DATA, _Discarded, *stand_ins]
     with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         content = torch.load(file, map_location="cpu", weights_only=True)

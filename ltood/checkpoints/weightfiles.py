@@ -23,7 +23,7 @@ _MAX_ENTRIES = 10_000  # of a folder that is searched
 
 
 def read_weights(file: Path, name: str | None = None) -> Any:
-    """The tensors and plain values in a torch or safetensors file."""
+    """Return the tensors and plain values in a torch or safetensors file."""
     name = name or str(file)
     try:
         with open(file, "rb") as stream:
@@ -56,10 +56,8 @@ def read_weights(file: Path, name: str | None = None) -> Any:
 
 
 def file_in(folder: Path) -> Path:
-    """The checkpoint in a folder: a run's model.ckpt, or the only weight file at any depth."""
-    if (folder / "model.ckpt").is_file():
-        return folder / "model.ckpt"
-    for name in HUB_NAMES:
+    """Return the checkpoint in a folder: a run's model.ckpt, or the only weight file at any depth."""
+    for name in ("model.ckpt", *HUB_NAMES):
         if (folder / name).is_file():
             return folder / name
     found = _weight_files(folder.iterdir()) or _weight_files(islice(folder.rglob("*"), _MAX_ENTRIES))
@@ -100,8 +98,8 @@ def is_url(source: str) -> bool:
     return source.startswith(("http://", "https://"))
 
 
-def download_weights(url: str, sha256: str | None) -> Any:
-    """Through the cache. Only a whole file that opens as weights stays there."""
+def download_weights(url: str, sha256: str | None) -> object:
+    """Download a file into the cache and return its content. Only a whole file that opens as weights stays there."""
     file = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:24]
     download(url, file, sha256 and f"sha256:{sha256.strip()}")
     try:

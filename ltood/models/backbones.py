@@ -24,6 +24,7 @@ STEMS = ("default", "unpooled", "cifar", "cifar_pooled")
 HUB_CONFIG = "hub_config"  # the entry of backbone_args that keeps a Hugging Face model's config.json
 POSITION = "last_layer"  # the entry that says where a whole classifier was split
 
+Arguments = dict[str, Any]  # keyword arguments or a config, as they come from YAML or JSON
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 _registered: dict[str, Callable[..., nn.Module]] = {}
 
@@ -60,7 +61,7 @@ def registered_factory(name: str) -> Callable[..., nn.Module] | None:
 
 
 def canonical_name(name: str) -> str:
-    """The one spelling of a backbone's name. Letter case counts only in paths and on the Hugging Face Hub.
+    """Return the one spelling of a backbone's name. Letter case counts only in paths and on the Hugging Face Hub.
 
     Example:
         >>> [canonical_name(name) for name in ("ResNet18", "timm/resnet18.a1_in1k", "hf-hub:facebook/dinov2-small")]
@@ -82,17 +83,17 @@ def _is_plain_name(name: str) -> bool:
 
 
 def is_on_hub(name: str) -> bool:
-    """Whether a canonical name is that of a Hugging Face model or folder."""
+    """Return whether a canonical name is that of a Hugging Face model or folder."""
     return "/" in name and not name.startswith(TORCHVISION)
 
 
 def is_timms(name: str) -> bool:
-    """Whether a canonical name is that of a timm model."""
+    """Return whether a canonical name is that of a timm model."""
     return ":" not in name and "/" not in name and timm.is_model(name)
 
 
 def is_known(name: str) -> bool:
-    """Whether a canonical name can be built."""
+    """Return whether a canonical name can be built."""
     if "/" in name or name in NETWORKS or is_timms(name):
         return True
     plugins.load_installed()
@@ -105,16 +106,16 @@ def _require_known(name: str) -> None:
         raise InputError(f"{error} A backbone of your own needs --plugin FILE.")
 
 
-def resolve(name: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name and options from which the same backbone can be built again with no download."""
+def resolve(name: str, options: Arguments) -> tuple[str, Arguments]:
+    """Return the name and options from which the same backbone can be built again with no download."""
     if HUB_CONFIG in options:
         return name, options
     name = canonical_name(name)
     return name, ({HUB_CONFIG: hub.read_config(name), **options} if is_on_hub(name) else options)
 
 
-def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
-    """A module from normalised images to (N, d) features."""
+def create_backbone(name: str, stem: str, options: Arguments, size: int, pretrained: bool) -> nn.Module:
+    """Build a module from normalised images to (N, d) features."""
     name, options = resolve(name, options)
     if stem not in STEMS:
         raise unknown("stem", stem, STEMS)
@@ -125,10 +126,10 @@ def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pr
         backbone = create_torchvision(name, size)
         backbone.set_submodule(last_linear(backbone), nn.Identity())
         if stem == "unpooled":  # their filters stay as they are: the CIFAR stems are for timm's models
-            set_max_pool(backbone, name, False)
+            _set_max_pool(backbone, name, False)
     elif is_timms(name):
         backbone = create_timm(name, size, pretrained, **options | {"num_classes": 0})
-        set_stem(backbone, name, stem)
+        _set_stem(backbone, name, stem)
     else:
         _require_known(name)
         if name in _registered:
@@ -138,7 +139,7 @@ def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pr
         require(not pretrained, f"The backbone '{name}' has no pretrained weights")
         backbone = call_factory(NETWORKS[name], name, options, "backbone_args")
         if stem == "cifar_pooled":
-            set_max_pool(backbone, name, True)
+            _set_max_pool(backbone, name, True)
     # Filters only: .to(memory_format=...) on the whole would fail on the odd 4-D buffer of some backbones.
     # Unlike .contiguous, .to also gives a 1 x 1 filter the strides that its gradient will have, as DDP wants.
     for module in backbone.modules():
@@ -147,7 +148,7 @@ def create_backbone(name: str, stem: str, options: dict[str, Any], size: int, pr
     return backbone
 
 
-def call_factory(factory: Callable[..., Any], name: str, options: dict[str, Any], option_name: str) -> nn.Module:
+def call_factory(factory: Callable[..., nn.Module], name: str, options: Arguments, option_name: str) -> nn.Module:
     """Build a module with a function or class that may be the user's."""
     try:
         module = factory(**options)
@@ -162,17 +163,17 @@ def call_factory(factory: Callable[..., Any], name: str, options: dict[str, Any]
 
 
 def _contiguous_input(module: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-    """`view`, which much code uses, fails on channels-last maps."""
+    """Undo the channels-last layout, on which `view` fails."""
     return (inputs[0].contiguous(),)
 
 
-def _create_from_hub(name: str, stem: str, options: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
+def _create_from_hub(name: str, stem: str, options: Arguments, size: int, pretrained: bool) -> nn.Module:
     config = options[HUB_CONFIG]
     changes = {key: value for key, value in options.items() if key not in (HUB_CONFIG, POSITION)}
     if hub.is_timms(config):
         model_args = timm_model_args(config) | changes | {"num_classes": 0}
         model = create_timm(config["architecture"], size, pretrained, name if pretrained else None, **model_args)
-        set_stem(model, name, stem)
+        _set_stem(model, name, stem)
         return model
     require(hub.is_transformers(config), f"The config.json of {name} is neither timm's nor transformers'")
     if POSITION in options:
@@ -180,13 +181,15 @@ def _create_from_hub(name: str, stem: str, options: dict[str, Any], size: int, p
     return hub.backbone(config | changes, size, name if pretrained else None)
 
 
-def timm_model_args(config: dict[str, Any]) -> dict[str, Any]:
-    """What a timm config.json passes to the model's constructor, but for the class count and the image size."""
+def timm_model_args(config: Arguments) -> Arguments:
+    """Return what a timm config.json passes to the constructor, but for the class count and the image size."""
     return {k: v for k, v in (config.get("model_args") or {}).items() if k not in ("num_classes", "img_size")}
 
 
-def create_timm(name: str, size: int | None, pretrained: bool, source: str | None = None, /, **options: Any) -> Any:
-    """A timm model. `source` is the folder or Hub model that has its weights, if they are not timm's own."""
+def create_timm(
+    name: str, size: int | None, pretrained: bool, source: str | None = None, /, **options: object
+) -> nn.Module:
+    """Build a timm model. `source` is the folder or Hub model that has its weights, if they are not timm's own."""
     if not is_timms(name):
         raise unknown("timm model", name, timm.list_models(), show_all=False)
     # These come from checkpoints too, and must not make timm open other files.
@@ -213,7 +216,8 @@ def _torchvision_name(name: str) -> tuple[str, str]:
     return model, weights or "DEFAULT"
 
 
-def create_torchvision(name: str, size: int, **options: Any) -> Any:
+def create_torchvision(name: str, size: int, **options: object) -> nn.Module:
+    """Build torchvision's whole model, without weights."""
     kind = _torchvision_name(name)[0]
     model = torchvision.models.get_model(kind, **options, **({"image_size": size} if "vit_" in kind else {}))
     # timm's way of listing the stages, for the mid-level output.
@@ -223,34 +227,36 @@ def create_torchvision(name: str, size: int, **options: Any) -> Any:
 
 
 def last_linear(model: nn.Module) -> str:
+    """Return the name of a model's last `nn.Linear`."""
     names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     require(names, "The model does not end in a linear layer")
     return names[-1]
 
 
-def set_stem(model: Any, name: str, stem: str) -> None:
+def _set_stem(model: nn.Module, name: str, stem: str) -> None:
     """Give a network for 224-pixel images one of `STEMS`. Its own would shrink a 32-pixel image to a 1 x 1 map."""
     if stem.startswith("cifar"):
         _keep_resolution(model, name)
     if stem in ("unpooled", "cifar_pooled"):
-        set_max_pool(model, name, stem == "cifar_pooled")
+        _set_max_pool(model, name, stem == "cifar_pooled")
 
 
-def set_max_pool(resnet: Any, name: str, present: bool) -> None:
+def _set_max_pool(resnet: nn.Module, name: str, present: bool) -> None:
     require(hasattr(resnet, "maxpool"), f"'{name}' is no ResNet, and has no choice of a max-pool in its stem")
     resnet.maxpool = nn.MaxPool2d(3, stride=2, padding=1) if present else nn.Identity()
 
 
-def _keep_resolution(model: Any, name: str) -> None:
-    stem: Any = getattr(model, "stem", None)
-    is_resnet = isinstance(model, timm.models.ResNet)
-    if is_resnet:
+def _keep_resolution(model: nn.Module, name: str) -> None:
+    """Take the strides and the pooling out of a timm model's stem."""
+    stem = getattr(model, "stem", None)
+    if isinstance(model, timm.models.ResNet):
         stem = model.conv1
         if isinstance(stem, nn.Conv2d):
             stem = model.conv1 = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)
             nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
         model.maxpool = nn.Identity()
-    require(isinstance(stem, nn.Module), f"'{name}' has no CIFAR form; set model.stem to default")
+    if not isinstance(stem, nn.Module):
+        raise InputError(f"'{name}' has no CIFAR form; set model.stem to default")
     for module in stem.modules():
         if isinstance(module, nn.Conv2d):
             module.stride = (1, 1)
@@ -260,7 +266,7 @@ def _keep_resolution(model: Any, name: str) -> None:
 
 
 def feature_width(backbone: nn.Module, size: int) -> int:
-    """Measured: `num_features` is not the embedding's width in models with a hidden head layer."""
+    """Measure how many features a backbone gives. timm's `num_features` is wrong if the head has a hidden layer."""
     try:
         with inspecting(backbone):
             features = backbone(torch.zeros(1, 3, size, size))
@@ -272,7 +278,7 @@ def feature_width(backbone: nn.Module, size: int) -> int:
 
 
 def stock_preprocessing(name: str, size: int | None = None) -> Preprocessing:
-    """What the named backbone's stock weights were evaluated with, at their own size or at `size`.
+    """Return what the named backbone's stock weights were evaluated with, at their own size or at `size`.
 
     Example:
         >>> print(stock_preprocessing("timm/vit_base_patch16_224.augreg_in1k"))
@@ -303,8 +309,8 @@ def _torchvision_preprocessing(name: str) -> Preprocessing:
     return Preprocessing(steps.crop_size[0], steps.resize_size[0], steps.mean, steps.std, steps.interpolation.value)
 
 
-def timm_config(name: str) -> dict[str, Any]:
-    """timm's record (`pretrained_cfg`) of a model's stock weights."""
+def timm_config(name: str) -> Arguments:
+    """Return timm's record (`pretrained_cfg`) of a model's stock weights."""
     try:
         config = timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -314,8 +320,8 @@ def timm_config(name: str) -> dict[str, Any]:
     return config.to_dict()
 
 
-def from_timm_config(config: dict[str, Any], size: int | None = None) -> Preprocessing:
-    """From a `pretrained_cfg`. As in timm, the crop keeps the same share of the image at every size."""
+def from_timm_config(config: Arguments, size: int | None = None) -> Preprocessing:
+    """Translate a `pretrained_cfg`. As in timm, the crop keeps the same share of the image at every size."""
     require({"input_size", "mean", "std", "interpolation"} <= config.keys(), "its pretrained_cfg is incomplete")
     height, width = config["input_size"][-2:]
     require(size or height == width, f"it takes images of {height} x {width} pixels, and ltood gives it squares only")

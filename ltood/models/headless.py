@@ -8,7 +8,6 @@ offset that follows. A split counts only if it gives the network's own logits.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +30,7 @@ class _Watcher(TorchFunctionMode):
         self.replacements = replacements or {}
         self.inputs: list[Tensor] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         name = getattr(func, "__name__", "")
         if name in _PRODUCTS and args and args[0].ndim >= 2 and all(side == 1 for side in args[0].shape[2:]):
             position = len(self.inputs)
@@ -60,7 +59,7 @@ class UpToLastLayer(nn.Module):
         self.position = position
         self.output_fmt = getattr(network, "output_fmt", "NCHW")
         if listed_midlevel(network):
-            stages: Any = network.feature_info
+            stages = getattr(network, "feature_info", [])
             self.feature_info = [{"module": f"network.{stage['module']}"} for stage in stages]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,7 +73,7 @@ class UpToLastLayer(nn.Module):
 
 @dataclass(frozen=True)
 class Split:
-    """`backbone(x) @ weight.T + bias` is the network's logits; `weight` is (K, d)."""
+    """A network in two parts: `backbone(x) @ weight.T + bias` is its logits, and `weight` is (K, d)."""
 
     backbone: UpToLastLayer
     weight: Tensor
@@ -122,13 +121,13 @@ def split(network: nn.Module, size: int) -> Split:
 
 
 def _probes(size: int) -> Tensor:
-    """Three unlike images. They are smooth, as noise can drive a trained network far out of its range."""
+    """Make three unlike images. They are smooth, as noise can drive a trained network far out of its range."""
     patches = torch.randn(3, 3, 5, 5, generator=torch.Generator().manual_seed(0))
     return nn.functional.interpolate(patches, size=size, mode="bilinear")
 
 
-def _matrices(output: Any, rows: int | None = None) -> list[Tensor]:
-    """What could be the logits in a network's output, which may be a tensor, a tuple or a dict."""
+def _matrices(output: object, rows: int | None = None) -> list[Tensor]:
+    """Return what could be the logits in a network's output, which may be a tensor, a tuple or a dict."""
     if isinstance(output, Tensor):
         is_matrix = output.ndim >= 2 and all(side == 1 for side in output.shape[2:]) and rows in (None, len(output))
         return [output.flatten(1)] if is_matrix else []
@@ -140,7 +139,7 @@ def _matrices(output: Any, rows: int | None = None) -> list[Tensor]:
 def _measure_head(
     network: nn.Module, image: Tensor, position: int, width: int, index: int, classes: int
 ) -> tuple[Tensor, Tensor] | None:
-    """The affine map from a product's input to output number `index`: b = f(0), and column i of W is f(e_i) - b."""
+    """Measure the affine map from a product's input to output `index`: b = f(0), and column i of W is f(e_i) - b."""
     parts = []
     try:
         for start in range(0, width + 1, _BASIS_ROWS):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def read_config(source: str) -> Config:
-    """The config.json of a folder, or of a model on the Hub."""
+    """Read the config.json of a folder, or of a model on the Hub."""
     file = Path(source, "config.json")
     if not Path(source).is_dir():
         from huggingface_hub import hf_hub_download
@@ -54,7 +55,7 @@ def is_transformers(config: Config) -> bool:
 
 
 def class_names(config: Config) -> list[str] | None:
-    """The names of a model's outputs, unless they are the library's stand-ins."""
+    """Return the names of a model's outputs, unless they are the library's stand-ins."""
     labels = config.get("label_names") or config.get("id2label")
     if isinstance(labels, dict):
         numbered = {str(key): name for key, name in labels.items()}
@@ -65,8 +66,8 @@ def class_names(config: Config) -> list[str] | None:
 
 
 @contextmanager
-def _transformers(action: str) -> Iterator[Any]:
-    """The library, kept quiet, with its errors turned into ours."""
+def _transformers(action: str) -> Iterator[ModuleType]:
+    """Import the library, keep it quiet, and turn its errors into ours."""
     try:
         import transformers
     except ImportError as error:
@@ -84,16 +85,15 @@ def _transformers(action: str) -> Iterator[Any]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _inert(config: Any) -> Any:
-    """A config without the entries through which transformers would fetch code, kernels or other models."""
-    if not isinstance(config, dict):
-        return config
+def _inert(config: Config) -> Config:
+    """Return a config without the entries through which transformers would fetch code, kernels or other models."""
     active = r"_.*|auto_map|.*_implementation|backbone|use_\w+_backbone|quantization_config|(torch_)?dtype"
-    return {key: _inert(value) for key, value in config.items() if not re.fullmatch(active, str(key))}
+    kept = {key: value for key, value in config.items() if not re.fullmatch(active, str(key))}
+    return {key: _inert(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _load(kind: str, config: Config, source: str | None) -> tuple[Any, set[str]]:
-    """A model of an Auto class, with the weights of `source` if there is one, and the keys that `source` lacks."""
+def _load(kind: str, config: Config, source: str | None) -> tuple[nn.Module, set[str]]:
+    """Build a model of an Auto class with the weights of `source`, if any, and return it with the missing keys."""
     with _transformers(f"load {source or config['model_type']}") as transformers:
         require(
             config["model_type"] in transformers.CONFIG_MAPPING and not config["model_type"].startswith("timm"),
@@ -111,10 +111,10 @@ def _load(kind: str, config: Config, source: str | None) -> tuple[Any, set[str]]
         return model, {key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")}
 
 
-class _Network(nn.Module):
+class _Wrapper(nn.Module):
     """A transformers model as a module of one tensor, at any image size that the model can be fitted to."""
 
-    def __init__(self, model: Any, size: int) -> None:
+    def __init__(self, model: nn.Module, size: int) -> None:
         super().__init__()
         self.model = model
         is_resized = getattr(model.config, "image_size", size) != size
@@ -125,15 +125,15 @@ class _Network(nn.Module):
         return self.model(pixel_values=x, return_dict=True, **self.options)
 
 
-class _Logits(_Network):
+class _Logits(_Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         return self.run(x).logits
 
 
-class _Features(_Network):
+class _Features(_Wrapper):
     """The model's pooled output; without one, its class token, or else the mean over positions."""
 
-    def __init__(self, model: Any, size: int) -> None:
+    def __init__(self, model: nn.Module, size: int) -> None:
         super().__init__(model, size)
         self.has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
 
@@ -148,7 +148,7 @@ class _Features(_Network):
 
 
 def whole_classifier(config: Config, size: int, source: str | None = None) -> nn.Module:
-    """A module from normalised images to logits."""
+    """Build a module from normalised images to logits."""
     model, missing = _load("AutoModelForImageClassification", config, source)
     require(
         not missing,
@@ -159,7 +159,7 @@ def whole_classifier(config: Config, size: int, source: str | None = None) -> nn
 
 
 def backbone(config: Config, size: int, source: str | None = None) -> nn.Module:
-    """A module from normalised images to features (N, d). Of an image and text model, this is the image half."""
+    """Build a module from normalised images to features (N, d). Of an image and text model, take the image half."""
     model, missing = _load("AutoModel", config, source)
     model = getattr(model, "vision_model", model)
     if hasattr(getattr(model, "pooler", None), "dense"):  # ViT's extra layer, which classifiers neither use nor store
@@ -173,7 +173,7 @@ def backbone(config: Config, size: int, source: str | None = None) -> nn.Module:
 
 
 def preprocessing(source: str) -> Preprocessing:
-    """What a transformers model's image processor does. It is checked against the processor itself."""
+    """Return what a transformers model's image processor does, checked against the processor itself."""
     with _transformers(f"load the image processor (preprocessor_config.json) of {source}") as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         ours = _translate(processor)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,14 +22,14 @@ def inspecting(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-def _maps(output: Any) -> Tensor | None:
-    """A layer's feature maps or tokens. Some transformer blocks return them first in a tuple."""
+def _maps(output: object) -> Tensor | None:
+    """Return a layer's feature maps or tokens. Some transformer blocks return them first in a tuple."""
     first = output[0] if isinstance(output, tuple) and output else output
     return first if isinstance(first, Tensor) and first.ndim in (3, 4) else None
 
 
-def pool_midlevel(output: Any, channels_last: bool = False) -> Tensor | None:
-    """Each channel's mean and deviation over the positions: maps (N, C, H, W) or tokens (N, T, C) to (N, 2C).
+def pool_midlevel(output: object, channels_last: bool = False) -> Tensor | None:
+    """Take each channel's mean and deviation over the positions: maps (N, C, H, W) or tokens (N, T, C) to (N, 2C).
 
     Example:
         >>> pool_midlevel(torch.tensor([[[[1.0, 5.0]]]]))
@@ -51,7 +50,7 @@ def _three_quarters_up(blocks: list[str]) -> str:
 
 
 def listed_midlevel(backbone: nn.Module) -> str | None:
-    """From `feature_info`: the last stage but one, or in a transformer the block three quarters of the way up."""
+    """Name the last stage but one in `feature_info`, or in a transformer the block three quarters of the way up."""
     names = [entry["module"] for entry in getattr(backbone, "feature_info", [])]
     if len(names) < 2:
         return None
@@ -60,7 +59,7 @@ def listed_midlevel(backbone: nn.Module) -> str | None:
 
 
 def find_midlevel(backbone: nn.Module, size: int) -> str | None:
-    """The same layer in a network that lists no stages, found from the shapes that its layers give."""
+    """Name the mid-level layer of a network that lists no stages, from the shapes that its layers give."""
     shapes = _output_shapes(backbone, size)
     stacks = [
         [f"{name}.{key}".removeprefix(".") for key, _ in module.named_children()]
@@ -82,11 +81,11 @@ def find_midlevel(backbone: nn.Module, size: int) -> str | None:
 
 
 def _output_shapes(backbone: nn.Module, size: int) -> dict[str, torch.Size]:
-    """Of the layers that run exactly once and give maps or tokens, in the order in which they finish."""
+    """Return the output shapes of the layers that run once and give maps or tokens, in the order of finishing."""
     shapes = {}
     calls: Counter[str] = Counter()
 
-    def record(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+    def record(name: str, layer: nn.Module, inputs: object, output: object) -> None:
         calls[name] += 1
         maps = _maps(output)
         if maps is not None and len(maps) == 1:  # which leaves out windows and sequence-first tokens

@@ -37,7 +37,7 @@ class _NarrowStage(nn.Module):
 
 
 class _GlobalMaxPool(nn.Module):
-    """As `nn.AdaptiveMaxPool2d(1)`, whose backward pass on CUDA is not deterministic."""
+    """The maximum over all positions. `nn.AdaptiveMaxPool2d(1)` has no deterministic backward pass on CUDA."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, x.shape[2:])
@@ -52,7 +52,7 @@ class Narrow(nn.Sequential):
         self.feature_info = [{"module": str(i)} for i in range(len(stages))]
 
     def forward(self, x: Tensor) -> Tensor:
-        """As `nn.Sequential`'s own, which torch 2.11 does not compile: it would make a graph of each stage."""
+        """Run the layers in turn. Of `nn.Sequential`'s own loop, torch 2.11 would compile a graph for each stage."""
         for layer in self:
             x = layer(x)
         return x

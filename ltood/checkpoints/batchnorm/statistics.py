@@ -15,13 +15,12 @@ they vary, which costs little; another normalisation moves it off them.
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ltood.checkpoints.foreign.normalisations import Normalisation
+from ltood.checkpoints.foreign.reading import Normalisation
 from ltood.data.preprocessing import MAX_UNCROPPED
 from ltood.models.midlevel import inspecting
 
@@ -41,10 +40,10 @@ LOOSE = 6.0  # past this the images are not those of the training, or the statis
 
 @dataclass(frozen=True, order=True)
 class Fit:
-    """Under the true preprocessing and on the training images, `misfit` is below about 2, and `gap` about 0.1.
+    """How well a BatchNorm's statistics fit some images.
 
-    On other images of the same kind, or after a recipe with much augmentation, `misfit` is far larger and tells
-    little, but `gap` stays below about 0.4.
+    Under the true preprocessing and on the training images, `misfit` is below about 2, and `gap` about 0.1. On other
+    images of the same kind, or after much augmentation, `misfit` tells little, but `gap` stays below about 0.4.
     """
 
     misfit: float
@@ -53,7 +52,7 @@ class Fit:
     correlation: float  # over the channels, of log variance with log v; near 0 if v is not from a training
 
     def is_near(self, gap: float) -> bool:
-        """Whether the variances agree within `gap`, channel by channel and not merely on average."""
+        """Return whether the variances agree within `gap`, channel by channel and not merely on average."""
         return self.gap <= gap and self.correlation >= 0.7
 
     def is_far_behind(self, rival: "Fit") -> bool:
@@ -77,18 +76,18 @@ def _input_of(layer: nn.Module, backbone: nn.Module, x: Tensor) -> Tensor:
 
 
 def batch_norms(backbone: nn.Module, size: int) -> list[nn.BatchNorm2d]:
-    """The BatchNorms in the order in which they run; none if the first has never seen an image."""
-    order: list[Any] = []
+    """Return the BatchNorms in the order in which they run; none if the first has never seen an image."""
+    order: list[nn.BatchNorm2d] = []
     with ExitStack() as hooks, inspecting(backbone):
         for module in backbone.modules():
             if isinstance(module, nn.BatchNorm2d) and module.running_var is not None:
-                hooks.enter_context(module.register_forward_pre_hook(lambda layer, _: order.append(layer)))
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, __, layer=module: order.append(layer)))
         backbone(torch.zeros(1, 3, size, size))
-    return order if order and bool((order[0].running_var != 1).any()) else []
+    return order if order and bool((order[0].get_buffer("running_var") != 1).any()) else []
 
 
 def training_views(images: Tensor) -> dict[str, Tensor]:
-    """uint8 images (N, 3, S, S) as the common recipes show them to a network, in [0, 1]."""
+    """Return uint8 images (N, 3, S, S) as the common recipes show them to a network, in [0, 1]."""
     size = images.shape[-1]
     count = min(len(images), max(2 * MIN_IMAGES, _MAX_PIXELS // size**2))
     plain = images[torch.linspace(0, len(images) - 1, count).long()].float() / 255
@@ -119,7 +118,7 @@ def _shifted(images: Tensor, border: str, generator: torch.Generator) -> Tensor:
 
 
 def best_fit(backbone: nn.Module, layer: nn.BatchNorm2d, views: dict[str, Tensor], normalisation: Normalisation) -> Fit:
-    """The fit under whichever view suits this normalisation best."""
+    """Return the fit under whichever view suits this normalisation best."""
     mean, std = (torch.tensor(values)[:, None, None] for values in normalisation)
     fits = []
     with inspecting(backbone):
@@ -130,12 +129,12 @@ def best_fit(backbone: nn.Module, layer: nn.BatchNorm2d, views: dict[str, Tensor
     return replace(min(fits), gap=min(fit.gap for fit in fits))
 
 
-def _fit(layer: Any, images: Tensor, run: Callable[[Tensor], Tensor], view: str) -> Fit:
-    stored_mean, stored_variance = layer.running_mean.double(), layer.running_var.double()
+def _fit(layer: nn.BatchNorm2d, images: Tensor, run: Callable[[Tensor], Tensor], view: str) -> Fit:
+    stored_mean, stored_variance = layer.get_buffer("running_mean"), layer.get_buffer("running_var").double()
     live = stored_variance > 1e-4 * stored_variance.max()  # weight decay empties some filters
     rows = []
     for batch in images.split(max(1, _PIXELS_AT_ONCE // images.shape[-1] ** 2)):
-        centred = run(batch).permute(0, 2, 3, 1).flatten(1, 2) - layer.running_mean
+        centred = run(batch).permute(0, 2, 3, 1).flatten(1, 2) - stored_mean
         rows.append(torch.stack([centred.mean(1), centred.square_().mean(1)], 1))
     moments = torch.cat(rows).double()[:, :, live]
     first = moments[:, 0] / stored_variance[live].sqrt()

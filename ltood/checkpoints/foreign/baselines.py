@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from ltood.checkpoints.foreign.families import Recognised
-from ltood.checkpoints.foreign.last_layer import OWN_NETWORK, HeadChoice, LastLayer, read_last_layer
-from ltood.checkpoints.foreign.normalisations import COMMON
-from ltood.checkpoints.foreign.reading import Basis, Reading, Request, assemble, with_provenance
-from ltood.checkpoints.state import Located, State, load_part
+from ltood.checkpoints.foreign.last_layer import read_last_layer
+from ltood.checkpoints.foreign.reading import (
+    COMMON,
+    Basis,
+    LoadOptions,
+    Reading,
+    assemble,
+    load_backbone,
+    with_provenance,
+)
+from ltood.checkpoints.state import Located, State
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require
 from ltood.models import backbones
@@ -39,52 +46,28 @@ class Layout:
         small: The preprocessing of its 32-pixel models, which may depend on the number of classes.
         marker: A key that only this project's ResNets have.
         folder: The entry of the file under which this project keeps its backbone.
-        heads: The classifier is the first of these that is there. With none, it is searched for.
-        unused: A pattern of the keys that inference does not need.
+        unused: A pattern of the keys that inference does not need. The one layer that remains is the classifier.
         own_detector: The score that its authors use.
     """
 
     small: Preprocessing | Mapping[int, Preprocessing] | None
     marker: str | None = None
     folder: str | None = None
-    heads: tuple[str, ...] = ()
     unused: str = "$^"
     own_detector: str | None = None
 
 
 _PROJECTION = r"projection\.[02]\.(weight|bias)"
 LAYOUTS = {
-    "eat": Layout(
-        _RAW,
-        "linear_classfier0.weight",
-        heads=("linear_classfier0",),
-        unused=rf"{_PROJECTION}|fc\.\w+",
-        own_detector="native",
-    ),
-    "cocl": Layout(
-        _small("ImageNet", squash=True), "weight", heads=("linear", "fc"), unused="weight", own_detector="native"
-    ),
-    "patt": Layout(
-        _CIFAR, "finalScore", heads=("linear", "fc"), unused=r"finalScore|head\.[013]\.\w+", own_detector="energy"
-    ),
-    "pascl": Layout(
-        _RAW,
-        "projection.0.weight",
-        heads=("linear", "fc"),
-        unused=rf"{_PROJECTION}|aux_linear\.\w+",
-        own_detector="msp",
-    ),
-    "pascl_aux": Layout(
-        _RAW, "aux_linear.weight", heads=("aux_linear",), unused=rf"{_PROJECTION}|linear\.\w+", own_detector="msp"
-    ),
-    "adaptod": Layout(_CIFAR, heads=("fc",)),
-    "oe": Layout(_OE, heads=("fc",), own_detector="msp"),
-    "openood": Layout({10: _small("CIFAR-10, std 0.25"), 100: _small("CIFAR-100")}, heads=("fc",)),
-    "glmc": Layout(
-        {10: _small("CIFAR-10, std 0.25"), 100: _CIFAR},
-        heads=("fc_cb",),
-        unused=r"fc\.\w+|(contrast|projection)_head\..+",
-    ),
+    "eat": Layout(_RAW, "linear_classfier0.weight", unused=rf"{_PROJECTION}|fc\.\w+", own_detector="native"),
+    "cocl": Layout(_small("ImageNet", squash=True), "weight", unused="weight", own_detector="native"),
+    "patt": Layout(_CIFAR, "finalScore", unused=r"finalScore|head\.[013]\.\w+", own_detector="energy"),
+    "pascl": Layout(_RAW, "projection.0.weight", unused=rf"{_PROJECTION}|aux_linear\.\w+", own_detector="msp"),
+    "pascl_aux": Layout(_RAW, "aux_linear.weight", unused=rf"{_PROJECTION}|linear\.\w+", own_detector="msp"),
+    "adaptod": Layout(_CIFAR),
+    "oe": Layout(_OE, own_detector="msp"),
+    "openood": Layout({10: _small("CIFAR-10, std 0.25"), 100: _small("CIFAR-100")}),
+    "glmc": Layout({10: _small("CIFAR-10, std 0.25"), 100: _CIFAR}, unused=r"fc\.\w+|(contrast|projection)_head\..+"),
     "mislas": Layout(_CIFAR, folder="state_dict_model"),
     "balms": Layout(_CIFAR, folder="feat_model"),
     "ldam": Layout(_CIFAR),  # too many projects share its keys for them to tell the normalisation
@@ -93,13 +76,13 @@ LAYOUTS = {
 
 
 def marked(located: Located, network: Recognised) -> list[str]:
-    """The formats that a file is known to be one of, from a key or an entry that only they have."""
+    """Return the formats that a file is known to be one of, from a key or an entry that only they have."""
     if "fc_cb.weight" in located.inside:
         return ["glmc"]
     found = [name for name, layout in LAYOUTS.items() if layout.folder in located.root.split(".")]
     if found:
         return found
-    if network.name == "wrn" and "fc.weight" in located.inside:
+    if network.name == "wrn" and "fc.bias" in located.inside:
         return ["oe"]
     if not network.is_standard_resnet:
         return []
@@ -108,11 +91,10 @@ def marked(located: Located, network: Recognised) -> list[str]:
 
 
 def candidates(located: Located, network: Recognised) -> list[str]:
-    """The formats that a file's keys fit. torchvision and timm stand for any plain state dict."""
+    """Return the formats that a file's keys fit. torchvision and timm stand for any plain state dict."""
     if found := marked(located, network):
         return found
-    has_fc = "fc.weight" in located.inside
-    if network.is_standard_resnet and has_fc and network.is_small:
+    if network.is_standard_resnet and "fc.bias" in located.inside and network.is_small:
         if located.root.split(".")[-2:] == ["encoder", ""] and not located.beside:
             return ["adaptod"]
         if "layer2.0.shortcut.0.weight" in located.inside:
@@ -120,59 +102,38 @@ def candidates(located: Located, network: Recognised) -> list[str]:
     return [PLAIN] if network.is_small else ["openood", "torchvision", "timm"]
 
 
-def read_baseline(located: Located, network: Recognised, name: str, request: Request) -> Reading:
-    """A recognised network, with the head and the preprocessing of the format `name`."""
-    if request.format is None and name in ("oe", "openood", "adaptod") and "fc.bias" not in located.inside:
-        require(
-            request.auto or request.states_normalisation,
-            f"1 weights are missing (fc.bias), if this is a file of {name}. If its last layer has no bias, it is "
-            "another project's, whose normalisation is not known: give --preprocessing auto.",
-        )
-        name = PLAIN
+def read_baseline(located: Located, network: Recognised, name: str, asked: LoadOptions) -> Reading:
+    """Read a recognised network, with the head and the preprocessing of the format `name`."""
     layout = LAYOUTS[name]
-    stem = request.stem or network.stem
-    size = request.overrides.get("size", 32 if network.is_small else _IMAGENET.size)
+    stem = asked.stem or network.stem
+    size = asked.overrides.get("size", 32 if network.is_small else _IMAGENET.size)
     backbone = backbones.create_backbone(network.name, stem, network.options, size, pretrained=False)
-    try:
-        rest = load_part(backbone, network.state)
-    except InputError as error:
-        raise InputError(f"read as a {network.name}, {error}. If the file is whole: {OWN_NETWORK}") from error
+    rest = load_backbone(backbone, network.name, network.state)
     rest = {key: value for key, value in rest.items() if not re.fullmatch(layout.unused, key)}
     width = backbones.feature_width(backbone, size)
-    layer = _last_layer(name, rest, located.beside, width, request.head)
+    layer = read_last_layer(_with_heads_joined(rest) if name == "eat" else rest, located.beside, width, asked.head)
     architecture = _with_head(name, Architecture(network.name, len(layer.weight), stem, network.options))
 
     stock = _preprocessing(name, network, architecture.num_classes)
-    classifier = assemble(backbone, architecture, layer, (stock or Preprocessing(32)).changed(request.overrides))
+    classifier = assemble(backbone, architecture, layer, (stock or Preprocessing(32)).changed(asked.overrides))
     with_provenance(classifier, own_detector=layout.own_detector)
-    is_certain = request.format is not None or layout.marker is not None
+    is_certain = asked.format is not None or layout.marker is not None
     basis = Basis.NONE if stock is None else Basis.FORMAT if is_certain else Basis.GUESS
     return Reading(classifier, network.name if name == PLAIN else name, basis, size_is_assumed=name == PLAIN)
 
 
-def _last_layer(name: str, rest: State, beside: State, width: int, choice: HeadChoice) -> LastLayer:
-    heads = LAYOUTS[name].heads
-    if name == "eat":  # its three heads become one layer
-        parts = [f"linear_classfier{index}" for index in range(3)]
-        try:
-            joined = {key: torch.cat([rest[f"{part}.{key}"] for part in parts]) for key in ("weight", "bias")}
-        except KeyError as error:
-            raise InputError(f"weights are missing ({error.args[0]})") from error
-        rest = {key: value for key, value in rest.items() if key.partition(".")[0] not in parts} | joined
-    elif heads and choice == HeadChoice():
-        head = next((head for head in heads if f"{head}.weight" in rest), heads[0])
-        missing = [key for key in (f"{head}.weight", f"{head}.bias") if key not in rest]
-        require(not missing, f"weights are missing ({'; '.join(missing)}), for a file of {name}")
-    if name == "balms" and choice.kind is None:
-        require(
-            not any(key.endswith("classifier.weight") for key in beside),
-            f"its classifier is one of that project's normed ones, which keys do not tell apart. {OWN_NETWORK}",
-        )
-    return read_last_layer(rest, beside, width, choice)
+def _with_heads_joined(rest: State) -> State:
+    """Make one layer of EAT's three heads."""
+    parts = [f"linear_classfier{index}" for index in range(3)]
+    try:
+        joined = {key: torch.cat([rest[f"{part}.{key}"] for part in parts]) for key in ("weight", "bias")}
+    except KeyError as error:
+        raise InputError(f"weights are missing ({error.args[0]})") from error
+    return {key: value for key, value in rest.items() if key.partition(".")[0] not in parts} | joined
 
 
 def _with_head(name: str, architecture: Architecture) -> Architecture:
-    """COCL's and EAT's last layers have more outputs than there are classes."""
+    """Give the architecture COCL's or EAT's head, which have more outputs than there are classes."""
     outputs = architecture.num_classes
     if name == "cocl":
         return replace(architecture, num_classes=outputs - 1, head="outlier_class")

@@ -4,18 +4,17 @@ import copy
 import importlib
 import json
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
 from ltood import plugins
 from ltood.checkpoints.foreign.last_layer import HeadChoice, LastLayer, read_last_layer
-from ltood.checkpoints.foreign.reading import Basis, Reading, Request, assemble
+from ltood.checkpoints.foreign.reading import Basis, LoadOptions, Reading, assemble
 from ltood.checkpoints.state import State, load_part, locate, plain_key, roots, shapes, some, without_bookkeeping
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require, unknown
 from ltood.models import headless
-from ltood.models.backbones import POSITION, call_factory, feature_width
+from ltood.models.backbones import POSITION, Arguments, call_factory, feature_width
 from ltood.models.classifier import Architecture
 
 Network = str | Callable[..., nn.Module]  # a module is callable too
@@ -23,14 +22,14 @@ ARGUMENTS = "network_args"  # the entry of backbone_args that marks a user's net
 
 
 def name_of(network: Network) -> str:
-    """The name of the function or class, without the file's path."""
+    """Return the name of the function or class, without the file's path."""
     if isinstance(network, str):
         return network.rpartition(":")[2].strip()
     return getattr(network, "__name__", type(network).__name__)
 
 
-def build(network: Network, arguments: dict[str, Any]) -> nn.Module:
-    """A new module, from `FILE:NAME`, `package.module:NAME`, a function or class, or a module to copy."""
+def build(network: Network, arguments: Arguments) -> nn.Module:
+    """Build a new module, from `FILE:NAME`, `package.module:NAME`, a function or class, or a module to copy."""
     factory = factory_of(network) if isinstance(network, str) else network
     if isinstance(factory, nn.Module):
         require(not arguments, f"{name_of(network)} is a module that is already built, and takes no --network_args")
@@ -42,7 +41,8 @@ def build(network: Network, arguments: dict[str, Any]) -> nn.Module:
     return module.cpu().float()
 
 
-def factory_of(network: str) -> Any:
+def factory_of(network: str) -> Callable[..., nn.Module]:
+    """Import and return the function or class that `FILE:NAME` or `package.module:NAME` names."""
     place, _, name = network.strip().rpartition(":")
     require(place and name.isidentifier(), f"--network needs a file and a name, such as nets.py:MyNet, not '{network}'")
     if place.endswith(".py") or not all(part.isidentifier() for part in place.split(".")):
@@ -59,41 +59,40 @@ def factory_of(network: str) -> Any:
 
 
 def _copy(module: nn.Module) -> nn.Module:
-    """So that the user's module keeps its mode and device. deepcopy refuses results kept in it, unless detached."""
+    """Copy a module. The results that it keeps as attributes are detached, or deepcopy would refuse them."""
     kept = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
     return copy.deepcopy(module, {id(value): value.detach().clone() for value in kept})
 
 
-def read_custom(network: Network, tensors: State | None, request: Request) -> Reading:
-    """The user's network, with the weights in `tensors` if there are any, split into a backbone and a head."""
+def read_custom(network: Network, tensors: State | None, asked: LoadOptions) -> Reading:
+    """Build the user's network, load `tensors` if there are any, and split it into a backbone and a head."""
     name = name_of(network)
-    module = build(network, request.network_args)
-    head = {} if tensors is None else _load(module, name, tensors, request)
-    preprocessing = Preprocessing(32).changed(request.overrides)
-    if request.head.file and not head:
+    module = build(network, asked.network_args)
+    head = {} if tensors is None else _load(module, name, tensors, asked)
+    preprocessing = Preprocessing(32).changed(asked.overrides)
+    if asked.head.file and not head:
         backbone = headless.UpToLastLayer(module, None)
         try:
-            layer = read_last_layer({}, {}, feature_width(backbone, preprocessing.size), request.head)
+            layer = read_last_layer({}, {}, feature_width(backbone, preprocessing.size), asked.head)
         except InputError as error:
             raise InputError(
-                f"{request.head.file} fits no layer of {name}, and as a head on its output: {error}"
+                f"{asked.head.file} fits no layer of {name}, and as a head on its output: {error}"
             ) from error
     else:
         parts = headless.split(module, preprocessing.size)
-        backbone = parts.backbone
-        layer = LastLayer(parts.weight, parts.bias)
-    options = {POSITION: backbone.position, ARGUMENTS: _storable(request.network_args)}
+        backbone, layer = parts.backbone, LastLayer(parts.weight, parts.bias)
+    options = {POSITION: backbone.position, ARGUMENTS: _storable(asked.network_args)}
     classifier = assemble(backbone, Architecture(name, len(layer.weight), backbone_args=options), layer, preprocessing)
     return Reading(classifier, name, Basis.NONE, size_is_assumed=True)
 
 
-def _load(module: nn.Module, name: str, tensors: State, request: Request) -> State:
+def _load(module: nn.Module, name: str, tensors: State, asked: LoadOptions) -> State:
     """Load all of the module's weights, and return those that came from the head's own file."""
     own = {plain_key(key): shape for key, shape in shapes(module.state_dict()).items()}
     found = roots(tensors, own)
     require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(own)})")
-    located = locate(tensors, found, request.weights)
-    head = _head_in(own, located.inside, request.head) if request.head.file else {}
+    located = locate(tensors, found, asked.weights)
+    head = _head_in(own, located.inside, asked.head) if asked.head.file else {}
     replaced = {key.rpartition(".")[0] for key in head}
     kept = {key: value for key, value in located.inside.items() if key.rpartition(".")[0] not in replaced}
     try:
@@ -101,14 +100,14 @@ def _load(module: nn.Module, name: str, tensors: State, request: Request) -> Sta
         require(not rest, f"{len(rest)} weights are unexplained ({some(rest)})")
     except InputError as error:
         step = "Give what it was built with in --network_args"
-        if not request.head.file and own.keys() - kept.keys():
+        if not asked.head.file and own.keys() - kept.keys():
             step += ", or, if its last layer was saved apart, that file with --head FILE"
         raise InputError(f"read as a {name}, {error}. {step}.") from error
     return head
 
 
 def _head_in(own: dict[str, tuple[int, ...]], given: State, choice: HeadChoice) -> State:
-    """The weights of the head's file under the network's own keys, or none if no part of it has their shapes."""
+    """Return the head's weights under the network's own keys, or none if no part of it has their shapes."""
     tensors = without_bookkeeping(choice.read_tensors(), {})
     while len({key.partition(".")[0] for key in tensors}) == 1 and all("." in key for key in tensors):
         tensors = {key.partition(".")[2]: value for key, value in tensors.items()}
@@ -129,16 +128,16 @@ def _head_in(own: dict[str, tuple[int, ...]], given: State, choice: HeadChoice) 
     return {chosen[0] + key: value for key, value in tensors.items()}
 
 
-def _storable(arguments: dict[str, Any]) -> dict[str, Any] | None:
-    """A checkpoint holds plain values only. Other arguments have to be given again."""
+def _storable(arguments: Arguments) -> Arguments | None:
+    """Return the arguments as plain values for a checkpoint, or None if the user will have to give them again."""
     try:
         return json.loads(json.dumps(arguments))
     except TypeError:
         return None
 
 
-def rebuild(architecture: Architecture, network: Network | None, arguments: dict[str, Any] | None) -> nn.Module:
-    """The backbone of a saved model that was read with `--network`, without its weights."""
+def rebuild(architecture: Architecture, network: Network | None, arguments: Arguments | None) -> nn.Module:
+    """Build the backbone of a saved model that was read with `--network`, without its weights."""
     if network is None:
         raise InputError(
             f"its network, {architecture.backbone}, is your own code, which a checkpoint never imports. "

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import Any
 
 from ltood.checkpoints.state import State
 from ltood.errors import InputError
+from ltood.models.backbones import Arguments
 from ltood.models.networks import NETWORKS
 
 # Keys that a network of these families has at its top, and nowhere further down.
@@ -46,7 +46,7 @@ class Recognised:
     name: str
     state: State
     stem: str = "default"
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Arguments = field(default_factory=dict)
 
     @property
     def is_small(self) -> bool:
@@ -59,7 +59,7 @@ class Recognised:
 
 
 def recognise(state: State) -> Recognised:
-    """The backbone of a state dict that has one of `MARKERS`. Loading it then shows whether all keys agree."""
+    """Return the backbone of a state dict that has one of `MARKERS`. Loading it then shows whether all keys agree."""
     try:
         if "trans1.bn1.weight" in state or "trans1.bn.weight" in state:
             return _densenet(state)
@@ -79,14 +79,14 @@ def _renamed(state: State, renames: dict[str, str]) -> State:
 
 
 def with_resnet_names(state: State) -> State:
-    """A ResNet's state dict under torchvision's key names."""
+    """Return a ResNet's state dict under torchvision's key names."""
     if "conv2_x.0.residual_function.0.weight" in state:
         state = _renamed(state, _SEQUENTIAL_STEM_RENAMES)
     return _renamed(state, _RESNET_RENAMES)
 
 
 def _blocks(state: State, stage_name: str) -> list[int]:
-    """How many blocks each stage has. `stage_name` is such as `layer{}`."""
+    """Count the blocks of each stage. `stage_name` is such as `layer{}`."""
 
     def blocks_in(stage: int) -> int:
         pattern = re.escape(stage_name.format(stage)) + r"\.(\d+)\."
@@ -103,7 +103,7 @@ def _resnet(state: State) -> Recognised:
     projection = "layer2.0.downsample.0.weight" in state
     last, expansion = ("conv3", 4) if bottleneck else ("conv2", 1)
     widths = [len(state[f"layer{stage + 1}.0.{last}.weight"]) // expansion for stage in range(len(blocks))]
-    options: dict[str, Any] = {}
+    options: Arguments = {}
     if stem_side != 3 or (stem_width == 64 and widths == _STANDARD_WIDTHS and projection):  # timm's ResNet
         name = _STANDARD_RESNETS.get((tuple(blocks), bottleneck))
         if name is None:

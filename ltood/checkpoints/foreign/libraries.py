@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import timm
 import torch
 from torch import nn
 
 from ltood.checkpoints.foreign import families
-from ltood.checkpoints.foreign.last_layer import OWN_NETWORK, LastLayer, read_last_layer
-from ltood.checkpoints.foreign.reading import Basis, Reading, Request, assemble, with_classes
-from ltood.checkpoints.state import Located, State, load_part, locate, plain_key, roots, shapes, some
+from ltood.checkpoints.foreign.last_layer import OWN_NETWORK, HeadChoice, LastLayer, read_last_layer
+from ltood.checkpoints.foreign.reading import Basis, LoadOptions, Reading, assemble, load_backbone
+from ltood.checkpoints.state import State, locate, plain_key, roots, shapes, some
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require
 from ltood.models import backbones, headless, hub
-from ltood.models.backbones import HUB_CONFIG, POSITION, TORCHVISION
+from ltood.models.backbones import HUB_CONFIG, POSITION, TORCHVISION, Arguments
 from ltood.models.classifier import Architecture, Classifier
 from ltood.models.midlevel import inspecting
 from ltood.models.networks import NETWORKS
@@ -37,9 +36,9 @@ class Named:
     """A backbone that something names: the user, a config.json, a training script's arguments, or the keys."""
 
     name: str
-    options: dict[str, Any] = field(default_factory=dict)
-    timm_config: dict[str, Any] | None = None  # a `pretrained_cfg` to use in place of the name's
-    changes: dict[str, Any] = field(default_factory=dict)  # fields of Preprocessing that differ from the name's
+    options: Arguments = field(default_factory=dict)
+    timm_config: Arguments | None = None  # a `pretrained_cfg` to use in place of the name's
+    changes: Arguments = field(default_factory=dict)  # fields of Preprocessing that differ from the name's
     classes: list[str] | None = None
 
     @property
@@ -49,8 +48,8 @@ class Named:
         return "timm" if backbones.is_timms(self.name) else self.name
 
 
-def named_by_config(config: dict[str, Any]) -> Named:
-    """From timm's config.json."""
+def named_by_config(config: Arguments) -> Named:
+    """Return the backbone that timm's config.json names."""
     name, classes = config["architecture"], hub.class_names(config)
     tag = config["pretrained_cfg"].get("tag") or ""
     if classes is None and config.get("num_classes") == 1000 and "in1k" in tag:
@@ -61,10 +60,11 @@ def named_by_config(config: dict[str, Any]) -> Named:
     return Named(name, backbones.timm_model_args(config), stock, classes=classes)
 
 
-def named_by_arguments(content: Any) -> Named | None:
-    """From the arguments that timm's and torchvision's training scripts save beside the weights."""
-    saved = content.get("args") if isinstance(content, Mapping) else None
-    arguments = {key: value for key, value in getattr(saved, "__dict__", {}).items() if value is not None}
+def named_by_arguments(content: object) -> Named | None:
+    """Return the backbone named by the arguments that timm's and torchvision's training scripts save, if any."""
+    if not isinstance(content, Mapping):
+        return None
+    arguments = {key: value for key, value in getattr(content.get("args"), "__dict__", {}).items() if value is not None}
     name = arguments.get("model")
     if not isinstance(name, str):
         return None
@@ -86,7 +86,7 @@ def named_by_arguments(content: Any) -> Named | None:
 
 
 def named_by_keys(state: State) -> Named:
-    """The common model whose keys and shapes a state dict has."""
+    """Return the common model whose keys and shapes a state dict has."""
     names = [name for marker, names in FAMILIES.items() if marker in state for name in names]
     given = shapes(state)
     for name in names:
@@ -108,7 +108,7 @@ def named_by_keys(state: State) -> Named:
 
 
 def named_resnet(network: families.Recognised, library: str) -> Named:
-    """A recognised ResNet for 224-pixel images, with the library's preprocessing."""
+    """Name a recognised ResNet for 224-pixel images, with the library's preprocessing."""
     if library == "timm" or network.is_small:
         return Named(network.name, network.options)
     if network.is_standard_resnet:
@@ -117,47 +117,41 @@ def named_resnet(network: families.Recognised, library: str) -> Named:
     return Named(network.name, network.options, config | {"mean": Preprocessing.mean, "std": Preprocessing.std})
 
 
-def read_named(tensors: State, named: Named, request: Request) -> Reading:
-    """A state dict of the named backbone, with a last layer inside it or beside it."""
-    name, options = named.name, named.options | request.network_args
-    preprocessing = _preprocessing(named, request)
+def read_named(tensors: State, named: Named, asked: LoadOptions) -> Reading:
+    """Read a state dict of the named backbone, with a last layer inside it or beside it."""
+    name, options = named.name, named.options | asked.network_args
+    preprocessing = _preprocessing(named, asked)
     backbone = backbones.create_backbone(name, "default", options, preprocessing.size, pretrained=False)
     keys = [plain_key(key) for key in shapes(backbone.state_dict())]
     found = roots(tensors, keys) or roots(tensors, families.MARKERS)
     require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(keys)}). {OWN_NETWORK}")
-    located = locate(tensors, found, request.weights)
+    located = locate(tensors, found, asked.weights)
 
-    stem = request.stem or "default"
+    stem = asked.stem or "default"
     has_no_stock = named.library == name
-    if "layer2.0.downsample.0.weight" in keys:
-        located = replace(located, inside=families.with_resnet_names(located.inside))
-    if _has_cifar_stem(backbone, located):
+    inside = families.with_resnet_names(located.inside) if "layer2.0.downsample.0.weight" in keys else located.inside
+    own, given = (state.get("conv1.weight", torch.empty(0)).shape[-1] for state in (backbone.state_dict(), inside))
+    if (own, given) == (7, 3):  # the sides of the first filters
         if name.startswith(TORCHVISION):  # timm's ResNets are the same networks, and can take that stem
             name = name.removeprefix(TORCHVISION).partition(".")[0]
-        stem = request.stem or "cifar"
+        stem = asked.stem or "cifar"
         if named.timm_config is None:
             has_no_stock = True
-            preprocessing = Preprocessing(32).changed(request.overrides)
+            preprocessing = Preprocessing(32).changed(asked.overrides)
     if stem != "default":
         backbone = backbones.create_backbone(name, stem, options, preprocessing.size, pretrained=False)
-    try:
-        rest = load_part(backbone, located.inside)
-    except InputError as error:
-        raise InputError(f"read as a {name}, {error}. If it is no such model: {OWN_NETWORK}") from error
-
-    layer = read_last_layer(rest, located.beside, backbones.feature_width(backbone, preprocessing.size), request.head)
+    rest = load_backbone(backbone, name, inside)
+    layer = read_last_layer(rest, located.beside, backbones.feature_width(backbone, preprocessing.size), asked.head)
     architecture = Architecture(name, len(layer.weight), stem, options)
-    classifier = with_classes(assemble(backbone, architecture, layer, preprocessing), named.classes)
+    classifier = assemble(backbone, architecture, layer, preprocessing)
     if named.library in ("timm", "torchvision"):
         _check_against_whole_model(classifier, architecture)
-    if has_no_stock:
-        return Reading(classifier, named.library, Basis.NONE, size_is_assumed=True)
-    # timm copies the stock weights' normalisation into a config.json, whatever the training used.
-    return Reading(classifier, named.library, Basis.FORMAT)
+    # timm copies the stock weights' normalisation into a config.json, whatever the training used: it is not STATED.
+    return Reading(classifier, named.library, Basis.NONE if has_no_stock else Basis.FORMAT, has_no_stock, named.classes)
 
 
-def _preprocessing(named: Named, request: Request) -> Preprocessing:
-    size = request.overrides.get("size")
+def _preprocessing(named: Named, asked: LoadOptions) -> Preprocessing:
+    size = asked.overrides.get("size")
     if named.timm_config is not None:
         stock = backbones.from_timm_config(named.timm_config, size)
     elif named.library == "timm":
@@ -167,12 +161,7 @@ def _preprocessing(named: Named, request: Request) -> Preprocessing:
     else:
         require(size, f"nothing says what size {named.name} takes; give it with --preprocessing '{{size: N}}'")
         stock = Preprocessing(32)
-    return stock.changed(named.changes).changed(request.overrides)
-
-
-def _has_cifar_stem(backbone: nn.Module, located: Located) -> bool:
-    own, given = (state.get("conv1.weight") for state in (backbone.state_dict(), located.inside))
-    return own is not None and given is not None and own.shape[-1] == 7 and given.shape[-1] == 3
+    return stock.changed(named.changes).changed(asked.overrides)
 
 
 def _check_against_whole_model(classifier: Classifier, architecture: Architecture) -> None:
@@ -197,8 +186,8 @@ def _check_against_whole_model(classifier: Classifier, architecture: Architectur
     require(torch.allclose(ours, theirs, atol=1e-3 * float(theirs.abs().max())), unsplittable)
 
 
-def read_pretrained_timm(name: str, request: Request) -> Reading:
-    """A timm model by its name, or by its name on the Hub, with the weights that timm downloads."""
+def read_pretrained_timm(name: str, asked: LoadOptions) -> Reading:
+    """Read a timm model by its name, or by its name on the Hub, with the weights that timm downloads."""
     if backbones.is_on_hub(name):
         named = named_by_config(hub.read_config(name))
         source = name
@@ -206,22 +195,23 @@ def read_pretrained_timm(name: str, request: Request) -> Reading:
         stock = backbones.timm_config(name)
         named = named_by_config({"architecture": name, "num_classes": stock["num_classes"], "pretrained_cfg": stock})
         source = None
-    model = backbones.create_timm(named.name, request.overrides.get("size"), True, source, **named.options)
+    model = backbones.create_timm(named.name, asked.overrides.get("size"), True, source, **named.options)
     require(
         model.num_classes > 0,
         f"it is a backbone with no last layer. To use it: ltood train --config frozen --model.backbone {name}",
     )
     if source is None and model.pretrained_cfg.get("label_names"):  # timm reads them from the Hub with the weights
         named = replace(named, classes=hub.class_names(model.pretrained_cfg))
-    return replace(read_named(model.state_dict(), named, request), method=name, basis=Basis.PUBLISHED)
+    reading = read_named(model.state_dict(), named, replace(asked, head=HeadChoice(kind="linear")))
+    return replace(reading, method=name, basis=Basis.PUBLISHED)
 
 
-def read_transformers(source: str, config: dict[str, Any], request: Request) -> Reading:
-    """A transformers image classifier, from a folder or the Hub."""
+def read_transformers(source: str, config: Arguments, asked: LoadOptions) -> Reading:
+    """Read a transformers image classifier, from a folder or the Hub."""
     try:
         stock = hub.preprocessing(source)
     except InputError as error:
-        if not (request.states_normalisation and "size" in request.overrides):
+        if not (asked.states_normalisation and "size" in asked.overrides):
             require(
                 not isinstance(error.__cause__, OSError),
                 "it has no image processor (preprocessor_config.json) that can be read. Give the size and the "
@@ -229,12 +219,10 @@ def read_transformers(source: str, config: dict[str, Any], request: Request) -> 
             )
             raise
         stock = Preprocessing(32)
-    preprocessing = stock.changed(request.overrides)
+    preprocessing = stock.changed(asked.overrides)
     parts = headless.split(hub.whole_classifier(config, preprocessing.size, source), preprocessing.size)
     options = {HUB_CONFIG: config, POSITION: parts.backbone.position}
     architecture = Architecture(source, len(parts.weight), backbone_args=options)
     classifier = assemble(parts.backbone, architecture, LastLayer(parts.weight, parts.bias), preprocessing)
-    classifier = with_classes(classifier, hub.class_names(config))
-    if Path(source).is_dir():
-        return Reading(classifier, config["model_type"], Basis.STATED)
-    return Reading(classifier, source, Basis.PUBLISHED)
+    method, basis = (config["model_type"], Basis.STATED) if Path(source).is_dir() else (source, Basis.PUBLISHED)
+    return Reading(classifier, method, basis, classes=hub.class_names(config))

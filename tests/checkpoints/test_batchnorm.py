@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torchvision.transforms import v2
 
 import ltood
-from ltood.checkpoints.foreign.normalisations import COMMON
+from ltood.checkpoints.foreign.reading import COMMON
+from ltood.checkpoints.own import save_classifier
 from ltood.data.sources.source import open_source
 from tests.models.networks import QUARTER, ResNet, assert_gives, load, seasoned
 from tests.support import noise
@@ -73,7 +74,7 @@ def test_a_max_pool_that_the_keys_do_not_show(photos, tmp_path):
         load(tmp_path, theirs.state_dict(), preprocessing=stated, images=photos[300:])
     for options in ({"preprocessing": stated, "stem": "cifar_pooled"}, {"preprocessing": "auto"}):
         model = load(tmp_path, theirs.state_dict(), images=photos[300:], **options)
-        ltood.checkpoints.load.save_classifier(model, tmp_path / "model.ckpt")
+        save_classifier(model, tmp_path / "model.ckpt")
         assert_gives(model, theirs)
         assert_gives(ltood.load_classifier(tmp_path), theirs)
 
@@ -87,7 +88,7 @@ def test_another_shortcut_that_the_keys_do_not_show(pad, photos, tmp_path):
     theirs = trained_on(photos[:300], "ImageNet", pad)
     model = load(tmp_path, theirs.state_dict(), preprocessing="auto", images=photos[300:])
     assert "appended" in model.provenance.evidence["summary"]
-    ltood.checkpoints.load.save_classifier(model, tmp_path / "model.ckpt")
+    save_classifier(model, tmp_path / "model.ckpt")
     assert_gives(model, theirs)
     assert_gives(ltood.load_classifier(tmp_path), theirs)
 

@@ -18,6 +18,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from torch import nn
 
 import ltood
+from ltood.checkpoints.own import save_classifier
 from tests.models.networks import QUARTER, Cosine, NormedLinear, ResNet, assert_gives, densenet, load, seasoned
 
 
@@ -41,7 +42,7 @@ def test_small_networks_are_recognised_and_saved(build, name, tmp_path):
     model = load(tmp_path, {"state_dict": under("module.", theirs), "best": torch.tensor(9.0)}, preprocessing=QUARTER)
     assert model.architecture.backbone == name
     assert assert_gives(model, theirs).midlevel is not None
-    ltood.checkpoints.load.save_classifier(model, tmp_path / "model.ckpt")
+    save_classifier(model, tmp_path / "model.ckpt")
     assert_gives(ltood.load_classifier(tmp_path), theirs)
 
 
@@ -55,12 +56,12 @@ def test_a_resnext_is_recognised(tmp_path):
 @pytest.mark.parametrize(
     ("head", "option"),
     [
-        (lambda: nn.Linear(32, 5, bias=False), None),
+        (lambda: nn.Linear(32, 5, bias=False), "linear"),
         (lambda: nn.Sequential(nn.Dropout(), nn.Linear(32, 5)), None),
         (lambda: NormedLinear(32, 5), None),
         (lambda: NormedLinear(32, 100), None),
         (lambda: NormedLinear(32, 32), "cosine"),
-        (lambda: Cosine(32, 5, 16.0), None),
+        (lambda: Cosine(32, 5, 16.0), "cosine"),
         (lambda: Cosine(32, 5, 30.0, stored=False), {"kind": "cosine", "scale": 30}),
         (lambda: Cosine(32, 5, 3.0, unit_features=False), "normed"),
     ],
@@ -143,16 +144,20 @@ def test_a_layer_named_linear_is_chosen_from_side_branches(head, tmp_path):
     assert_gives(load(tmp_path, weights, preprocessing=QUARTER, head="linear"), theirs)
 
 
-def test_the_kind_of_a_scaled_head_is_asked_for_or_said_to_be_assumed(tmp_path):
+@pytest.mark.parametrize("stored", [True, False])
+def test_the_kind_of_a_layer_without_a_bias_is_asked_for(stored, tmp_path):
+    weights = ResNet(head=Cosine(32, 5, 16.0, stored)).state_dict()
+    for head in (None, {"scale": 16}):
+        with pytest.raises(ltood.InputError, match=r"no bias.*--head '{kind: linear}'.*kind: cosine.*--network"):
+            load(tmp_path, weights, preprocessing=QUARTER, head=head)
+
+
+def test_a_number_of_unknown_meaning_needs_the_scale_stated(tmp_path):
     theirs = seasoned(ResNet(head=Cosine(32, 5, 16.0)))
     weights = {key.replace("scale", "logit_scale"): value for key, value in theirs.state_dict().items()}
-    for head in (None, {"scale": 16}):
-        with pytest.raises(ltood.InputError, match=r"logit_scale = 16.*cosine, normed or linear.*KIND.*--network"):
-            load(tmp_path, weights, preprocessing=QUARTER, head=head)
-    told = load(tmp_path, weights, preprocessing=QUARTER, head={"kind": "cosine", "scale": 16})
-    assert_gives(told, theirs)
-    assert "assumed" not in told.summary()
-    assert re.search("assumed.*kind: normed", load(tmp_path, theirs.state_dict(), preprocessing=QUARTER).summary())
+    with pytest.raises(ltood.InputError, match=r"logit_scale = 16.*kind: KIND, scale: S.*--network"):
+        load(tmp_path, weights, preprocessing=QUARTER, head="cosine")
+    assert_gives(load(tmp_path, weights, preprocessing=QUARTER, head={"kind": "cosine", "scale": 16}), theirs)
 
 
 @pytest.mark.parametrize(

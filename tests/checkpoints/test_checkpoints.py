@@ -65,7 +65,7 @@ def test_a_wrapper_saved_under_numpy_2_opens(file):
     ("change", "format", "message"),
     [
         (lambda s: s.pop("block2.layer.1.bn1.running_mean"), None, "missing .block2.layer.1.bn1.running_mean"),
-        (lambda s: s.pop("fc.bias"), None, "missing .fc.bias"),
+        (lambda s: s.pop("fc.bias"), None, "fc.weight has no bias"),
         (lambda s: s.update(extra=torch.ones(1)), None, "unexplained .extra"),
         (lambda s: s.update({"bn1.bias": torch.ones(3)}), None, "wrong shape"),
         (lambda s: s["conv1.weight"].fill_(torch.nan), None, "NaN"),
