@@ -4,10 +4,14 @@ import os
 import threading
 from collections.abc import Iterator
 
+from PIL import Image
+
 BUDGET = 100_000_000  # pixels that a process's threads hold at once; Pillow keeps four bytes for each
 PATIENCE_SECONDS = 30
 _SMALL = 2_000_000  # pixels; such images are not counted
 _STRIP = 1 << 20  # pixels
+_USUAL_BLOCK = Image.core.get_block_size()
+_LARGE_BLOCK = 64 << 20  # bytes; glibc gives such blocks back at once, and keeps smaller ones for the thread
 
 
 class Share:
@@ -29,11 +33,14 @@ class Share:
                     if not self.changed.wait(PATIENCE_SECONDS):
                         self.held.clear()
                 self.held[id(self)] = (own, pixels)
+                Image.core.set_block_size(max(_LARGE_BLOCK, _USUAL_BLOCK))
 
     def __del__(self) -> None:
         if self.counts:
             with self.changed:
                 self.held.pop(id(self), None)
+                if not self.held:
+                    Image.core.set_block_size(_USUAL_BLOCK)
                 self.changed.notify_all()
 
     @classmethod
