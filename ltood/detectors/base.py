@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import torch
 from torch import Tensor, nn
 
+from ltood.detectors.isolation import isolate
 from ltood.detectors.linalg import CHUNK
 from ltood.detectors.training import (
     Array,
@@ -58,6 +59,7 @@ class Detector(nn.Module, metaclass=_Configured):
     A subclass has a `name` and a `forward`, and `learn` if there is anything to fit. Its parameters are its fields,
     each with a type and a default, or the arguments of its own `__init__`; they cannot be changed afterwards. `forward`
     takes network outputs by name, each (N, ...), and returns (N,). A tensor assigned to an attribute becomes a buffer.
+    A subclass from outside ltood is handed copies of its inputs, so it may change them in place.
 
     Attributes:
         reads: The outputs that `forward` takes. Left out, they are the names of its arguments.
@@ -94,6 +96,7 @@ class Detector(nn.Module, metaclass=_Configured):
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls) and "reads" not in vars(cls):
             cls.reads = tuple(named_arguments(cls.forward))
+        isolate(cls)
         # Stated in the class, they survive a `@dataclass` on it, which would make the module unhashable.
         cls.__eq__ = object.__eq__  # type: ignore[method-assign]
         cls.__hash__ = object.__hash__  # type: ignore[method-assign]
@@ -224,7 +227,8 @@ class Detector(nn.Module, metaclass=_Configured):
 class ImageDetector(Detector):
     """A detector that runs the network itself. Images are uint8 (N, 3, S, S) on the model's device.
 
-    A subclass has `score_images` in place of `forward`, and `learn_images` in place of `learn`.
+    A subclass has `score_images` in place of `forward`, and `learn_images` in place of `learn`. One from outside
+    ltood gets a fresh copy of the model at each call.
     """
 
     def learn_images(self, model: "Classifier", batches: Iterable[Tensor], labels: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector, ImageDetector
+from ltood.detectors.isolation import owning_inputs
 from ltood.detectors.registry import create_detector, register_detector
 from ltood.detectors.storage import load_detector, save_detector
 from ltood.detectors.training import Training
@@ -44,10 +45,11 @@ def check_detector(detector: str | type[Detector], /, **params: object) -> None:
     training, queries = _synthetic(made.reads)
     inputs = [training.labels, *training.head, *map(training.output, queries), *queries.values()]
     copies = [tensor.clone() for tensor in inputs]
-    made.fit_on(training)
-    expect(all(map(torch.equal, inputs, copies)), "changes the training data in place, which other detectors share")
-    scores = made.score(**queries)
-    expect(all(map(torch.equal, inputs, copies)), "changes its inputs in place, which other detectors share")
+    with owning_inputs(made):
+        made.fit_on(training)
+        expect(all(map(torch.equal, inputs, copies)), "changes the training data in place")
+        scores = made.score(**queries)
+        expect(all(map(torch.equal, inputs, copies)), "changes its inputs in place")
 
     def agrees(found: Tensor) -> bool:
         return torch.allclose(found, scores, rtol=1e-4, atol=1e-4 * float(scores.std()))

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ltood import files
 from ltood.detectors.base import Detector
+from ltood.detectors.isolation import is_built_in
 from ltood.detectors.registry import create_detector, find_detector, source_file
 from ltood.detectors.scores.mahalanobis import BLOCK
 from ltood.errors import InputError, require
@@ -98,9 +99,8 @@ def _identify(detector: Detector, prefix: str) -> Description:
         known is not None and known.__qualname__ == kind.__qualname__,
         f"put @ltood.register_detector on {kind.__name__}, so that loading can find it by its name",
     )
-    is_ours = kind.__module__.startswith("ltood.detectors.")
     params = {key: _literal(value, prefix + key) for key, value in detector.config.items()}
-    return {"name": detector.name, "params": params, "plugin": None if is_ours else source_file(kind)}
+    return {"name": detector.name, "params": params, "plugin": None if is_built_in(kind) else source_file(kind)}
 
 
 def _is_unchanged(value: object, made: object) -> bool:

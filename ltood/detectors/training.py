@@ -33,7 +33,7 @@ def missing_output(name: str) -> NotApplicable:
 class Training:
     """What a detector is fitted to. Detectors that are fitted to one `Training` share its statistics.
 
-    Nothing that it holds or returns may be changed in place.
+    ltood's own detectors change nothing that it holds. Any other detector is handed a `copy()`.
 
     Args:
         outputs: The network's outputs by name, for N unaugmented images. `features` (N, d) is required, and the
@@ -60,6 +60,7 @@ class Training:
         require(len(self.features) > 0, "There are no training features")
         require(is_finite(self.features), "The training features contain NaN or infinity")
         self._outputs = {name: values for name, values in outputs.items() if values is not None}
+        self._borrowed: set[str] = set()  # the outputs that a copy still shares with its original
         self._statistics: dict[tuple[str, bool], ClassStatistics] = {}
         self._head = None if weight is None else self._checked_head(weight, bias)
         self._labels = None if labels is None else self._checked_labels(labels)
@@ -80,6 +81,14 @@ class Training:
         require(not labels.is_floating_point() and labels.long().min() >= 0, "Labels are whole numbers from 0")
         require(self._head is None or labels.long().max() < len(self.weight), "A label is outside the head")
         return labels.long()
+
+    def copy(self) -> "Training":
+        """Return the same data in memory of its own. An output besides the features is copied when first read."""
+        labels = self.labels.clone() if self.has_labels else None
+        head = [part.clone() for part in self._head or ()]
+        copy = Training({**self._outputs, "features": self.features.clone()}, labels, *head)
+        copy._borrowed = set(self._outputs)
+        return copy
 
     @property
     def has_labels(self) -> bool:
@@ -130,6 +139,9 @@ class Training:
             raise missing_output(name)
         if name not in self._outputs:
             return torch.addmm(self.bias, self.features, self.weight.T)
+        if name in self._borrowed:
+            self._outputs[name] = as_tensor(self._outputs[name]).clone()
+            self._borrowed.remove(name)
         return as_output(self._outputs[name], name, len(self.features)).to(self.features.device)
 
     def chunks(self) -> Iterator[Tensor]:
