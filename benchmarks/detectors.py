@@ -5,6 +5,8 @@ python benchmarks/detectors.py peer                     # beside pytorch-ood, at
 python benchmarks/detectors.py defaults                 # the default detectors together, at that size
 python benchmarks/detectors.py scale                    # time and memory at 1 and 10 times that size
 python benchmarks/detectors.py imagenet [NAME ...]      # the same at ImageNet-LT's size
+python benchmarks/detectors.py inaturalist [NAME ...]   # `frozen`'s detectors, fusion and geometry at 8,000 classes
+python benchmarks/detectors.py fold                     # `frozen`'s detectors on one fold of 1,000 classes of 16 images
 """
 
 import argparse
@@ -15,7 +17,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -23,7 +24,9 @@ from tabulate import tabulate
 import ltood
 from ltood.data.splitting.longtail import long_tail_counts
 from ltood.detectors import DEFAULT, Training
+from ltood.metrics.geometry import geometry
 
+FROZEN = ("guarded_msp", "msp", "energy", "hpm", "hpm_ratio", "knn")
 SIZES = {"1x": (10847, 512, 100, 20000), "10x": (108470, 512, 100, 200000), "imagenet": (115846, 2048, 1000, 100000)}
 
 
@@ -39,7 +42,7 @@ def synthetic(count: int, width: int, classes: int, queries: int) -> tuple[torch
     return features, labels, means / width**0.5, torch.zeros(classes), asked
 
 
-def best_of(work: Callable[[], Any]) -> float:
+def best_of(work: Callable[[], object]) -> float:
     """The least processor time of up to 9 calls, within about 3 seconds."""
     times: list[float] = []
     while len(times) < 9 and sum(times) < 3:
@@ -57,13 +60,13 @@ def peer(names: list[str]) -> None:
     head = torch.nn.Linear(512, 100)
     head.load_state_dict({"weight": w, "bias": b})
 
-    def on_features(make: Callable[[], Any]) -> Callable[[], Any]:
+    def on_features(make: Callable) -> Callable[[], object]:
         return lambda: make().fit_features(z, y).predict_features(q)
 
-    def on_maps(make: Callable[[Any], Any]) -> Callable[[], Any]:
+    def on_maps(make: Callable) -> Callable[[], object]:
         return lambda: make(lambda maps: head(maps.flatten(1))).predict_feature_maps(q[:, :, None, None].clone())
 
-    cases: dict[str, tuple[dict[str, Any], Callable[[], Any]]] = {
+    cases: dict[str, tuple[dict[str, int], Callable[[], object]]] = {
         "mds": ({}, on_features(lambda: po.Mahalanobis(None))),
         "rmds": ({}, on_features(lambda: po.RMD(None))),
         "knn": ({"k": 50}, on_features(lambda: po.KNN(None, k=50))),
@@ -117,7 +120,7 @@ def measure(name: str, size: str, queries: int | None) -> tuple[float, float]:
     detector = ltood.create_detector(name)
     start = time.process_time()
     detector.fit(z, y, w, b, midlevel=z[:, :512]).score(q, midlevel=q[:, :512])
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return time.process_time() - start, peak_gb()
 
 
 def scale(names: list[str], sizes: list[str], queries: int | None) -> None:
@@ -127,11 +130,42 @@ def scale(names: list[str], sizes: list[str], queries: int | None) -> None:
     print(tabulate(rows, ["Detector", *(f"{size}, {unit}" for size in sizes for unit in ("s", "GB"))], "github", ".2f"))
 
 
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def many_classes(names: list[str], classes: int, images: int, queries: int) -> None:
+    """Fit to one `Training` and score, as a run does. Memory is the rise of the process's peak over the inputs."""
+    torch.manual_seed(0)
+    labels = torch.arange(images) * classes // images
+    outputs = {"features": torch.randn(images, 384), "midlevel": torch.randn(images if "fusion" in names else 0, 768)}
+    means = torch.randn(classes, 384)
+    for chunk, of in zip(outputs["features"].split(4096), labels.split(4096), strict=True):
+        chunk.add_(means[of])
+    training = Training(outputs, labels, means / 384**0.5)
+    asked = {"features": torch.randn(queries, 384), "midlevel": torch.randn(queries, 768)}
+    inputs = peak_gb()
+    rows = []
+    for name in names:
+        start = time.process_time()
+        if name == "geometry":
+            geometry(training, classes, {})
+            fitted = time.process_time()
+        else:
+            detector = ltood.create_detector(name).fit_on(training)
+            fitted = time.process_time()
+            detector.score(**asked)
+        rows.append([name, fitted - start, time.process_time() - fitted, peak_gb() - inputs])
+    rows.append(["all", sum(row[1] for row in rows), sum(row[2] for row in rows), peak_gb() - inputs])
+    print(tabulate(rows, ["", "Fit, s", f"{queries} scores, s", "Peak so far, GB"], "github", ".2f"))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("peer", "defaults", "scale", "imagenet"))
+    parser.add_argument("what", choices=("peer", "defaults", "scale", "imagenet", "inaturalist", "fold"))
     parser.add_argument("names", nargs="*")
     parser.add_argument("--queries", type=int, help="in place of the size's own")
+    parser.add_argument("--images", type=int, default=400_000, help="the training images of `inaturalist`")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
@@ -140,6 +174,10 @@ if __name__ == "__main__":
         peer(options.names)
     elif options.what == "defaults":
         defaults(options.names)
+    elif options.what == "inaturalist":
+        many_classes(options.names or ["geometry", "fusion", *FROZEN], 8000, options.images, options.queries or 1024)
+    elif options.what == "fold":
+        many_classes(options.names or list(FROZEN), 1000, 12_800, options.queries or 3200)
     else:
         names = options.names or ["hpm", "mds", "encore", "fusion"]
         scale(names, ["1x", "10x"] if options.what == "scale" else ["imagenet"], options.queries)

@@ -27,6 +27,11 @@ def energy(logits: Tensor) -> Tensor:
     return -(top[:, 0].double() + (logits - top).exp_().sum(1).double().log())
 
 
+def rows_at_once(classes: int) -> int:
+    """Return how many rows to set against all classes at a time, so that the result stays near 16 MB."""
+    return min(CHUNK, max((1 << 21) // classes, 64))
+
+
 def against_bank(compare: Callable[..., Tensor], bank: Tensor, *queries: Tensor) -> Tensor:
     """Call `compare(*queries)` a few rows at a time, as it sets each row against every row of `bank`."""
     if torch.compiler.is_exporting():  # an exported graph has no loop over its batch

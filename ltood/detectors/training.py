@@ -1,7 +1,8 @@
 """The data that a detector is fitted to, and the error that it raises where that data does not suit it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,6 +12,8 @@ from ltood.detectors.linalg import CHUNK, ClassStatistics, principal, scatter
 from ltood.errors import InputError, require
 
 Array = Tensor | ArrayLike
+
+MAX_LOGITS = 1 << 22  # in one chunk
 
 
 class NotApplicable(InputError):
@@ -147,6 +150,25 @@ class Training:
     def chunks(self) -> Iterator[Tensor]:
         """Yield the features in float64, some rows at a time."""
         return (chunk.double() for chunk in self.features.split(CHUNK))
+
+    @property
+    def num_logits(self) -> int:
+        """The number of logits that an image has."""
+        return len(self.weight) if self.has_head and "logits" not in self._outputs else self.logits.shape[1]
+
+    def reduce_logits(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return `function(logits)`, one value an image, without ever computing all images' logits at once."""
+        pieces = len(self.features) * self.num_logits // MAX_LOGITS + 1
+        if "logits" in self._outputs:
+            chunks = iter(self.logits.tensor_split(pieces))
+        else:
+            chunks = (torch.addmm(self.bias, rows, self.weight.T) for rows in self.features.tensor_split(pieces))
+        # One tensor for all: small results that outlive each chunk would keep its memory from being reused.
+        first = function(next(chunks))
+        values = first.new_empty(len(self.features))
+        for place, found in zip(values.tensor_split(pieces), chain([first], map(function, chunks)), strict=True):
+            place.copy_(found)
+        return values
 
     def statistics(self, on_sphere: bool = False, of: str = "features") -> ClassStatistics:
         """Return the class means and covariances of one output, or of its directions."""

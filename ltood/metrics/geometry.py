@@ -16,6 +16,9 @@ def null_scatter(statistics: ClassStatistics, weight: Tensor, classes: int) -> n
     _, values, directions = torch.linalg.svd(weight.double(), full_matrices=False)
     visible = directions[values > 1e-6 * values[0]].to(statistics.means.device)
     scatter = np.full(classes, np.nan)
+    if len(visible) == weight.shape[1]:  # the head sees everything, and the sums below would be rounding noise
+        scatter[statistics.classes[statistics.counts > 1].tolist()] = 0
+        return scatter
     for label, residuals in zip(statistics.classes.tolist(), statistics.residuals_by_class(), strict=True):
         if len(residuals) > 1:
             unseen = residuals.square().sum() - (residuals @ visible.T).square().sum()

@@ -8,7 +8,8 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 
 import ltood
-from ltood.detectors import linalg
+from ltood.detectors import linalg, training
+from ltood.detectors.scores import blends, neighbours
 from tests.support import REFERENCE
 
 BANK = np.load(REFERENCE / "detectors" / "bank.npz")
@@ -166,3 +167,45 @@ def test_weiper():
 def test_she_has_a_pattern_for_a_class_that_is_never_right():
     detector = ltood.create_detector("she").fit([[2.0, 0], [4, 1], [3, 0]], [0, 1, 1], np.eye(3, 2))
     assert detector.score([[1.0, 0], [1, 2], [-1, -2]]).tolist() == [-2, -4.5, 2]
+
+
+@pytest.mark.parametrize("name", ["fusion", "guarded_msp", "knn", "nnguide", "she"])
+def test_working_in_pieces_moves_no_score(name, monkeypatch):
+    rows = np.random.default_rng(0).permutation(len(TRAIN))
+    queries = np.concatenate([QUERIES, -QUERIES[:8]])
+    whole = fitted(name, rows).score(queries, midlevel=queries[:, :16])
+    monkeypatch.setattr(blends, "rows_at_once", lambda classes: 3)
+    monkeypatch.setattr(neighbours, "BANK_ROWS", 73)  # the last piece has one row, which is fewer than k
+    monkeypatch.setattr(training, "MAX_LOGITS", 500)
+    np.testing.assert_allclose(fitted(name, rows).score(queries, midlevel=queries[:, :16]), whole, rtol=1e-5, atol=1e-5)
+
+
+def test_guarded_msp_takes_nearly_the_same_scale_from_a_sample(monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = np.arange(12000) % 4  # a plain stride would meet one class only
+    features = 4 * np.eye(4, 16)[labels] + (1 + labels[:, None]) / 4 * rng.normal(size=(12000, 16))
+    whole = ltood.create_detector("guarded_msp").fit(features, labels)
+    monkeypatch.setattr(blends, "SAMPLE_DISTANCES", 0)
+    monkeypatch.setattr(blends, "SAMPLE_IMAGES", 3000)
+    sampled = ltood.create_detector("guarded_msp").fit(features, labels)
+    assert 0 < abs(sampled.mean - whole.mean) * whole.scale < 0.05
+    assert sampled.scale.item() == pytest.approx(whole.scale.item(), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["fusion", "guarded_msp", "msp", "energy", "hpm", "hpm_ratio", "knn"])
+def test_no_tensor_holds_all_images_against_all_classes(name):
+    images, classes = 6000, 3000
+    sizes = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    features = torch.rand(images, 4, generator=torch.Generator().manual_seed(0))
+    with Watching():
+        detector = ltood.create_detector(name)
+        detector.fit(features, torch.arange(images) % classes, features[:classes], midlevel=features)
+        detector.score(features[:1500], midlevel=features[:1500])
+    assert images < max(sizes) < classes * classes / 2

@@ -36,3 +36,9 @@ def test_radius_ratio_goes_by_class_size_and_the_sphere_ignores_it():
     assert found["null_scatter"] is None
     unscaled = geometry(directions, labels, 4, None, {})["spectra"]["rp_md"]
     assert found["spectra"]["hpm"]["effective_rank"] == pytest.approx(unscaled["effective_rank"])
+
+
+def test_a_head_that_spans_the_features_leaves_no_scatter():
+    features = torch.randn(41, 3, generator=torch.Generator().manual_seed(0))
+    found = geometry(features, np.arange(41) // 10, 6, features[:6], {})
+    assert found["null_scatter"]["classes"] == [0, 0, 0, 0, None, None]

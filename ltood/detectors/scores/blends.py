@@ -1,10 +1,12 @@
 """ltood's own blends of several scores, each standardised over training images that are scored as if new."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.linalg import CHUNK, ClassStatistics, energy, squared_distances, unit, whitening
+from ltood.detectors.linalg import ClassStatistics, energy, rows_at_once, squared_distances, unit, whitening
 from ltood.detectors.registry import register_detector
 from ltood.detectors.scores.mahalanobis import NO_COVARIANCE
 from ltood.detectors.training import Training, need
@@ -13,6 +15,9 @@ from ltood.errors import require
 RIDGE = 1.0  # relative to the mean variance, as in `hpm`
 MIDLEVEL_RIDGE = 0.01
 PRIOR_IMAGES = 20  # a class's own statistics are mixed with this many images' worth of the overall ones
+# `guarded_msp` takes its mean and deviation from this many images, or from more where the classes are few.
+SAMPLE_IMAGES = 4096
+SAMPLE_DISTANCES = 1 << 22
 
 
 @register_detector
@@ -49,17 +54,17 @@ class Fusion(Detector):
             training.has_output("midlevel") or not self.midlevel_weight,
             "it needs mid-level features (the `midlevel` output); set midlevel_weight to 0 to do without them",
         )
-        logits = training.logits
+        energies = training.reduce_logits(energy)
         statistics = training.statistics(on_sphere=True)
         self.whiten, self.centres = hpm_metric(statistics, RIDGE)
-        distances, cosines = left_out(statistics, self.whiten, self.centres)
-        columns = [log_distance(distances), energy(logits)]
+        distances, cosines = left_out(statistics, self.whiten, self.centres, with_cosines=True)
+        columns = [log_distance(distances), energies]
         if self.midlevel_weight:
             middle = training.statistics(on_sphere=True, of="midlevel")
             self.mid_whiten, self.mid_centres = hpm_metric(middle, MIDLEVEL_RIDGE)
             columns.append(log_distance(left_out(middle, self.mid_whiten, self.mid_centres)[0]))
 
-        usable = statistics.counts[statistics.index] > 1  # left out, the image of a one-image class has no class
+        usable = can_be_left_out(statistics)
         terms = torch.stack(columns, 1)[usable]
         angles = _log_angle(cosines[usable])
         self.mean, self.scale = standardisation(terms)
@@ -69,9 +74,10 @@ class Fusion(Detector):
         self.spread = (blend + self.cosine_weight * (angles - self.cosine_mean) * self.cosine_scale).std()
         need(self.spread > 1e-6, "the training images all score the same")
         if self.midlevel_weight and self.by_class:
-            require(training.labels.max() < logits.shape[1], "A label is outside the logits")
+            classes = training.num_logits
+            require(training.labels.max() < classes, "A label is outside the logits")
             self.classes = statistics.classes
-            self.class_mean, self.class_deviation = _by_class(z[:, 2], training.labels[usable], logits.shape[1])
+            self.class_mean, self.class_deviation = _by_class(z[:, 2], training.labels[usable], classes)
 
     def forward(self, features: Tensor, logits: Tensor, midlevel: Tensor | None = None) -> Tensor:
         whitened = unit(features.double()) @ self.whiten
@@ -127,8 +133,13 @@ class GuardedMSP(Detector):
     def learn(self, training: Training) -> None:
         statistics = training.statistics(on_sphere=True)
         self.whiten, self.centres = hpm_metric(statistics, RIDGE)
-        distances, _ = left_out(statistics, self.whiten, self.centres)
-        self.mean, self.scale = standardisation(log_distance(distances[statistics.counts[statistics.index] > 1]))
+        rows = can_be_left_out(statistics).nonzero()[:, 0]
+        wanted = max(SAMPLE_IMAGES, SAMPLE_DISTANCES // len(self.centres))
+        if len(rows) > wanted:  # evenly through the classes
+            rows = rows[statistics.index[rows].argsort(stable=True)]
+            rows = rows[torch.arange(wanted, device=rows.device) * len(rows) // wanted]
+        distances, _ = left_out(statistics, self.whiten, self.centres, rows)
+        self.mean, self.scale = standardisation(log_distance(distances))
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
         logits = logits.double()
@@ -156,39 +167,56 @@ def standardisation(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.mean(0), torch.where(deviation > 1e-9, 1 / deviation, 0)
 
 
-def left_out(statistics: ClassStatistics, whiten: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+def can_be_left_out(statistics: ClassStatistics) -> Tensor:
+    """Return a mask of the images whose class has another image."""
+    return statistics.counts[statistics.index] > 1
+
+
+def left_out(
+    statistics: ClassStatistics, whiten: Tensor, centres: Tensor, rows: Tensor | None = None, with_cosines: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return each training image's least distance and largest cosine to a class mean, by a fit to the other images.
 
     With few images for the width, a fitted image scores far lower than a new one, and all alike. Leaving out an image
     with the whitened residual `r` moves its class's mean by `-r / (n - 1)`, and by Sherman and Morrison's formula it
     turns the inner product `a.b` into `a.b + gain (r.a) (r.b)`.
+
+    `rows` chooses the images, all by default. The cosines are 0 unless they are asked for.
     """
     origin = centres.mean(0)
     means = centres - origin
-    products = means @ means.T
+    rows = torch.arange(len(statistics.index), device=means.device) if rows is None else rows
+    step = rows_at_once(len(means))
+    squares = torch.cat([(block @ block.T).diagonal() for block in means.split(step)])
     # Made beforehand: small results that outlive each chunk's large matrices would keep their memory from being reused.
-    distances, cosines = centres.new_empty(2, len(statistics.features))
-    for start in range(0, len(distances), CHUNK):
-        rows = slice(start, start + CHUNK)
-        index = statistics.index[rows]
-        own = index[:, None]
-        x = statistics.mapped(statistics.features[rows]) @ whiten - origin
-        r = x - means[index]
+    distances, cosines = centres.new_zeros(2, len(rows))
+    for places, products in _with_products(statistics.index[rows], means, step):
+        own = statistics.index[rows[places], None]
+        x = statistics.mapped(statistics.features[rows[places]]) @ whiten - origin
+        r = x - means[own[:, 0]]
         r_r = r.square().sum(1, keepdim=True)
         r_x = (r * x).sum(1, keepdim=True)
         shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
         gain = 1 / (statistics.freedom / (1 + shift) - r_r)
 
         x_mean = x @ means.T
-        r_mean = x_mean - products[index]
-        mean_mean = products.diagonal().expand_as(r_mean)
-        mean_mean = mean_mean.scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
+        r_mean = x_mean - products
+        mean_mean = squares.expand_as(r_mean).scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
         x_mean.scatter_add_(1, own, -shift * r_x)
         r_mean.scatter_add_(1, own, -shift * r_r)
 
         x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
-        mean_mean += gain * r_mean.square()
-        x_mean += gain * r_x * r_mean
-        distances[rows] = (x_x - 2 * x_mean + mean_mean).amin(1)
-        cosines[rows] = (x_mean / (x_x * mean_mean).clamp(min=1e-30).sqrt()).amax(1)
+        mean_mean += r_mean.square().mul_(gain)
+        x_mean += r_mean.mul_(gain * r_x)
+        distances[places] = x_mean.mul(-2).add_(x_x).add_(mean_mean).amin(1)
+        if with_cosines:
+            cosines[places] = x_mean.div_(mean_mean.mul_(x_x).clamp_(min=1e-30).sqrt_()).amax(1)
     return distances, cosines
+
+
+def _with_products(index: Tensor, means: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield up to `step` places in `index` at a time, with the inner products of their classes' means and all means."""
+    for first in range(0, len(means), step):
+        products = means[first : first + step] @ means.T
+        for places in ((index >= first) & (index < first + step)).nonzero()[:, 0].split(step):
+            yield places, products[index[places] - first]

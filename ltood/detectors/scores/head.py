@@ -73,7 +73,7 @@ class SHE(Detector):
 
     def learn(self, training: Training) -> None:
         self.classes, index = training.labels.unique(return_inverse=True)
-        is_correct = training.logits.argmax(1) == training.labels
+        is_correct = training.reduce_logits(lambda logits: logits.argmax(1)) == training.labels
         has_correct = torch.bincount(index[is_correct], minlength=len(self.classes)) > 0
         # The images that do not count are summed in one more row, which is dropped.
         rows = torch.where(is_correct | ~has_correct[index], index, len(self.classes))

@@ -90,8 +90,10 @@ class HPMRatio(HPM):
         need(len(self.centres) > 1, "it needs training images of two classes")
 
     def forward(self, features: Tensor) -> Tensor:
-        nearer_half = self._distances(features).topk((len(self.centres) + 1) // 2 + 1, largest=False).values
-        return nearer_half[:, 0].clamp(min=0) / nearer_half[:, -1].clamp(min=1e-12)
+        nearer_half = (
+            self._distances(features).topk((len(self.centres) + 1) // 2 + 1, largest=False, sorted=False).values
+        )
+        return nearer_half.amin(1).clamp(min=0) / nearer_half.amax(1).clamp(min=1e-12)
 
 
 @register_detector

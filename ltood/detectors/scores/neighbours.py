@@ -9,6 +9,8 @@ from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training, need
 from ltood.errors import require
 
+BANK_ROWS = 1 << 14  # that `knn` compares with at a time
+
 
 class Nearest(Detector):
     """The base of the scores that look at an image's `k` nearest training images."""
@@ -46,7 +48,15 @@ class KNN(Nearest):
         return torch.linalg.vector_norm(z - neighbours, dim=1).double()  # 2 - 2 cos would lose the small distances
 
     def _kth_nearest(self, z: Tensor) -> Tensor:
-        return torch.addmm(self.offsets, z, self.bank.T).topk(self.derived["k"]).indices[:, -1]
+        """Return the row of the bank that is k-th nearest to each direction."""
+        k = self.derived["k"]
+        closeness, rows = [], []
+        for start in range(0, len(self.bank), BANK_ROWS):
+            part = slice(start, start + BANK_ROWS)
+            best = torch.addmm(self.offsets[part], z, self.bank[part].T).topk(min(k, len(self.bank[part])))
+            closeness.append(best.values)
+            rows.append(best.indices + start)
+        return torch.cat(rows, 1).gather(1, torch.cat(closeness, 1).topk(k).indices)[:, -1]
 
 
 @register_detector
@@ -60,7 +70,7 @@ class NNGuide(Nearest):
 
     def learn(self, training: Training) -> None:
         self._choose_k(training, usual=10)
-        confidences = training.logits.logsumexp(1, keepdim=True)
+        confidences = training.reduce_logits(lambda logits: logits.logsumexp(1))[:, None]
         need(confidences.mean() > 0, "the logsumexp of the logits is not positive, which would reverse its score")
         self.bank = unit(training.features).mul_(confidences)
 
