@@ -146,21 +146,34 @@ def test_relation(name):
     np.testing.assert_allclose(fitted(name, power=2).score(QUERIES), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_weiper():
-    detector = fitted("weiper", copies=4)
+@pytest.mark.parametrize("form", ["authors", "openood"])
+def test_vra(form):
+    low, high = np.percentile(TRAIN, [70, 95], axis=0 if form == "authors" else None)
+    assert np.any(low > 0)  # or the forms would agree below it
+    shaped = np.where(low > QUERIES, 0 if form == "authors" else low, np.minimum(QUERIES, high))
+    found = fitted("vra", lower=70, upper=95, form=form).score(QUERIES)
+    np.testing.assert_allclose(found, -logsumexp(shaped @ W.T + B, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("params", [{}, {"bins": 60, "smoothing": 20, "logit_smoothing": 40}])
+def test_weiper(params):
+    detector = fitted("weiper", copies=4, **params)
+    bins, smoothing, logit_smoothing = params.values() or (100, 4, 15)
     heads = detector.heads.double().numpy()
     np.testing.assert_allclose(np.linalg.norm(heads - W, axis=2) / np.linalg.norm(W, axis=1), 1.8, rtol=1e-5)
 
     def divergence(train, queries, width, floor):
         gap = np.ptp(train) / len(train)
-        edges = np.linspace(train.min() - gap, train.max() + gap, 101)
+        edges = np.linspace(train.min() - gap, train.max() + gap, bins + 1)
         usual = np.histogram(train, edges)[0] / train.size + floor
         own = np.array([np.histogram(row, edges)[0] / row.size for row in queries])
         own = uniform_filter1d(own, width, mode="nearest", origin=width % 2 - 1) + floor
         return entropy(own, usual[None], axis=1) + entropy(usual[None], own, axis=1)
 
     train_logits, logits = (np.einsum("nd,rkd->nrk", h, heads) + B for h in (TRAIN, QUERIES))
-    expected = divergence(TRAIN, QUERIES, 4, 0.01) + 2.5 * divergence(train_logits, logits, 15, 0.025)
+    expected = divergence(TRAIN, QUERIES, smoothing, 0.01) + 2.5 * divergence(
+        train_logits, logits, logit_smoothing, 0.025
+    )
     np.testing.assert_allclose(detector.score(QUERIES), expected - 0.1 * softmax(logits, 2).max(2).mean(1), atol=1e-8)
 
 

@@ -1,5 +1,7 @@
 """Energy after changing the activations, the head's weights or the logits' scale."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -171,21 +173,28 @@ class LTS(Shaping):
 
 @register_detector
 class VRA(Detector):
-    """Clip each feature to its own `lower` and `upper` percentiles (Xu et al., 2023), in pytorch-ood's form."""
+    """Clip the features to their `lower` and `upper` percentiles over the training images (Xu et al., 2023).
+
+    The sources differ, and `form` chooses one. `pytorch_ood` clips each feature to its own percentiles. `authors` does
+    too, but sets a value below the lower one to 0. `openood` clips to the percentiles of all features together.
+    """
 
     name = "vra"
     needs_head = True
     sweep = {"lower": (1, 5, 10, 15), "upper": (85, 90, 95, 99)}
     lower: float = 1
     upper: float = 99
+    form: Literal["pytorch_ood", "authors", "openood"] = "pytorch_ood"
 
     def check(self) -> None:
         require(0 <= self.lower < self.upper <= 100, "lower must be below upper, and both run from 0 to 100")
 
     def learn(self, training: Training) -> None:
-        bounds = np.percentile(training.features.cpu().numpy(), [self.lower, self.upper], axis=0)
+        axis = None if self.form == "openood" else 0
+        bounds = np.percentile(training.features.cpu().numpy(), [self.lower, self.upper], axis=axis)
         self.floor, self.ceiling = training.features.new_tensor(bounds)
         need((self.ceiling > self.floor).any(), "those percentiles are equal in every feature: all would be clipped")
 
     def forward(self, features: Tensor) -> Tensor:
-        return energy(self.apply_head(features.clamp(self.floor, self.ceiling)))
+        clipped = features.clamp(self.floor, self.ceiling)
+        return energy(self.apply_head(clipped * (features >= self.floor) if self.form == "authors" else clipped))

@@ -12,10 +12,9 @@ from ltood.detectors.scores.logits import max_softmax
 from ltood.detectors.training import Training, need
 from ltood.errors import require
 
-BINS = 100
-# For the features' histogram and for the logits': the width of the smoothing, and what is added to each bin.
-FEATURES = (4, 0.01)
-LOGITS = (15, 0.025)
+# What is added to each bin of the features' histogram, and of the logits'.
+FEATURE_FLOOR = 0.01
+LOGIT_FLOOR = 0.025
 
 
 @register_detector
@@ -24,21 +23,35 @@ class WeiPer(Detector):
 
     Each of the `copies` of the head has every row moved by `distance` times its length, in a random direction. `D` is
     the symmetric KL divergence between the smoothed histogram of one image's values and the mean training histogram.
+    The smoothing averages over `smoothing` of the `bins`, and over `logit_smoothing` for the logits.
     It works in float64, so that rounding does not move a value to another bin.
     """
 
     name = "weiper"
     needs_head = True
-    sweep = {"logit_weight": (0.1, 1.0, 2.5), "msp_weight": (0.1, 1.0, 5.0)}
+    # Two of the authors' values for each parameter that they tune. Their whole grid would take 3,600 fits.
+    sweep = {
+        "logit_weight": (0.1, 2.5),
+        "msp_weight": (0.1, 2.5),
+        "distance": (1.8, 2.4),
+        "bins": (60, 100),
+        "smoothing": (4, 20),
+        "logit_smoothing": (15, 40),
+    }
     copies: int = 100
     distance: float = 1.8
     logit_weight: float = 2.5
     msp_weight: float = 0.1
     seed: int = 0
+    bins: int = 100
+    smoothing: int = 4
+    logit_smoothing: int = 15
 
     def check(self) -> None:
         require(1 <= self.copies <= 1000 and 0 <= self.seed < 2**32, "copies runs from 1 to 1000, and seed from 0")
         require(min(self.distance, self.logit_weight, self.msp_weight) >= 0, "distance and weights cannot be negative")
+        widths = (self.smoothing, self.logit_smoothing)
+        require(1 <= min(widths) <= max(widths) <= self.bins <= 1000, "bins is at most 1000, and a smoothing 1 to bins")
 
     def learn(self, training: Training) -> None:
         weight = self.head_weight
@@ -59,8 +72,8 @@ class WeiPer(Detector):
     def forward(self, features: Tensor) -> Tensor:
         of_features, of_logits, confidence = self._describe(features.double())
         return (
-            _divergence(of_features, self.usual_features, *FEATURES)
-            + self.logit_weight * _divergence(of_logits, self.usual_logits, *LOGITS)
+            _divergence(of_features, self.usual_features, self.smoothing, FEATURE_FLOOR)
+            + self.logit_weight * _divergence(of_logits, self.usual_logits, self.logit_smoothing, LOGIT_FLOOR)
             - self.msp_weight * confidence
         )
 
@@ -68,13 +81,13 @@ class WeiPer(Detector):
         return (torch.addmm(self.head_bias.double(), h, head.double().T) for head in self.heads)
 
     def _describe(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each image's two histograms (N, BINS), and its mean top probability (N,)."""
-        of_logits = h.new_zeros(h.shape[0], BINS)
+        """Return each image's two histograms (N, bins), and its mean top probability (N,)."""
+        of_logits = h.new_zeros(h.shape[0], self.bins)
         confidence = h.new_zeros(h.shape[0])
         for logits in self._logits(h):
-            of_logits += _histogram(logits, self.logit_range)
+            of_logits += _histogram(logits, self.logit_range, self.bins)
             confidence += max_softmax(logits)
-        return _histogram(h, self.feature_range), of_logits / self.copies, confidence / self.copies
+        return _histogram(h, self.feature_range, self.bins), of_logits / self.copies, confidence / self.copies
 
 
 def _range(chunks: Iterator[Tensor], count: int) -> Tensor:
@@ -84,16 +97,16 @@ def _range(chunks: Iterator[Tensor], count: int) -> Tensor:
     return torch.stack([low - gap, high + gap])
 
 
-def _histogram(values: Tensor, bounds: Tensor) -> Tensor:
+def _histogram(values: Tensor, bounds: Tensor, bins: int) -> Tensor:
     """Return the share of each row's values in each bin. Values outside the bounds are in none."""
-    bins = ((values - bounds[0]) * (BINS / (bounds[1] - bounds[0])) + 1).clamp(0, BINS + 1).long()
-    counts = values.new_zeros(values.shape[0], BINS + 2).scatter_add_(1, bins, torch.ones_like(values))
+    places = ((values - bounds[0]) * (bins / (bounds[1] - bounds[0])) + 1).clamp(0, bins + 1).long()
+    counts = values.new_zeros(values.shape[0], bins + 2).scatter_add_(1, places, torch.ones_like(values))
     return counts[:, 1:-1] / values.shape[1]
 
 
 def _divergence(histograms: Tensor, usual: Tensor, width: int, floor: float) -> Tensor:
-    places = torch.arange(BINS, device=usual.device)
-    windows = (places[:, None] + places[:width] - (width - 1) // 2).clamp(0, BINS - 1)
+    places = torch.arange(len(usual), device=usual.device)
+    windows = (places[:, None] + places[:width] - (width - 1) // 2).clamp(0, len(usual) - 1)
     q = histograms[:, windows].mean(2) + floor
     q = q / q.sum(1, keepdim=True)
     p = (usual + floor) / (usual + floor).sum()
