@@ -222,3 +222,15 @@ def test_no_tensor_holds_all_images_against_all_classes(name):
         detector.fit(features, torch.arange(images) % classes, features[:classes], midlevel=features)
         detector.score(features[:1500], midlevel=features[:1500])
     assert images < max(sizes) < classes * classes / 2
+
+
+@pytest.mark.parametrize("name", ["ash_b", "ash_s", "scale"])
+def test_rescaling_of_signed_features(name):
+    h = QUERIES - TRAIN.mean() + np.random.default_rng(0).normal(0, 0.1, QUERIES.shape)
+    h[0] = -1 - np.arange(32) / 100  # even the largest are negative
+    is_top = h >= np.sort(h)[:, -3, None]
+    total = h.sum(1, keepdims=True)
+    factor = np.exp(total / (h * is_top).sum(1, keepdims=True))
+    shaped = {"ash_b": is_top * total / 3, "ash_s": h * is_top * factor, "scale": h * factor}[name]
+    detector = ltood.create_detector(name, percentile=90).fit(TRAIN - TRAIN.mean(), LABELS, W, B)
+    np.testing.assert_allclose(detector.score(h), -logsumexp(shaped @ W.T + B, 1), rtol=1e-4)

@@ -116,7 +116,7 @@ REFUSALS = {
     "one image": {"openmax"},
     "no image": {"openmax"},
     "few": {"openmax"},
-    "signed": {"ash_b", "ash_s", "scale"},
+    "signed": set(),
     "dead": set(),
     "zero": set(),
 }
@@ -127,7 +127,7 @@ REFUSALS = {
 def test_long_tails_give_scores_or_a_reason(name, kind):
     features, labels, queries = hard_case(kind)
     if name in REFUSALS[kind]:
-        with pytest.raises(ltood.NotApplicable, match=r"correctly classified|signed"):
+        with pytest.raises(ltood.NotApplicable, match="correctly classified"):
             fit(name, features, labels)
     else:
         scores = score(fit(name, features, labels), queries)

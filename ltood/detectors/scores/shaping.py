@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.linalg import CHUNK, energy
+from ltood.detectors.linalg import energy
 from ltood.detectors.registry import register_detector
 from ltood.detectors.training import Training, need
 from ltood.errors import require
@@ -99,27 +99,8 @@ class AshP(Shaping):
         return energy(self.apply_head(torch.zeros_like(features).scatter_(1, places, values)))
 
 
-class Rescaling(AshP):
-    """Scaling by a sum of activations, which means nothing where they cancel."""
-
-    def learn(self, training: Training) -> None:
-        super().learn(training)
-        if training.features.min() < 0:
-            mass = sum(float(chunk.abs().sum()) for chunk in training.features.split(CHUNK))
-            need(
-                training.features.sum() > 0.5 * mass,
-                "it needs activations that are mostly non-negative, and these are signed (as in ViT and ConvNeXt)",
-            )
-
-    def _scaled_energy(self, shaped: Tensor, h: Tensor, top: Tensor) -> Tensor:
-        total = h.sum(1).double()
-        kept = top.sum(1).double()
-        factor = torch.where(kept > 0, total / kept, 1).exp()
-        return energy((shaped @ self.head_weight.T) * factor[:, None] + self.head_bias)
-
-
 @register_detector
-class AshB(Rescaling):
+class AshB(AshP):
     """`ash_p`, with the sum of all activations shared equally among those that are kept."""
 
     name = "ash_b"
@@ -131,7 +112,7 @@ class AshB(Rescaling):
 
 
 @register_detector
-class AshS(Rescaling):
+class AshS(AshP):
     """`ash_p`, scaled by `exp(sum of all activations / sum of those that are kept)`."""
 
     name = "ash_s"
@@ -140,9 +121,15 @@ class AshS(Rescaling):
         values, places = self._top(features)
         return self._scaled_energy(torch.zeros_like(features).scatter_(1, places, values), features, values)
 
+    def _scaled_energy(self, shaped: Tensor, h: Tensor, top: Tensor) -> Tensor:
+        """Return the energy of `shaped` times `exp(sum of h / sum of top)`. The bias is not scaled."""
+        kept = top.sum(1).double()
+        factor = torch.where(kept != 0, h.sum(1).double() / kept, 1).exp()
+        return energy((shaped @ self.head_weight.T) * factor[:, None] + self.head_bias)
+
 
 @register_detector
-class Scale(Rescaling):
+class Scale(AshS):
     """The largest activations set a factor for all of them (Xu et al., 2024)."""
 
     name = "scale"
