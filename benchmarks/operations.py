@@ -15,7 +15,7 @@ from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ltood
-from ltood.api.config.parser import RunCLI
+from ltood.api.config.parser import RunConfig
 from ltood.data.loading.loaders import Batch
 from ltood.methods import Method
 
@@ -53,7 +53,7 @@ def count_step(method: Method, optimizer: torch.optim.Optimizer, batch: Batch) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--config", default="cifar100_lt_fast", help="a recipe with no outliers (%(default)s)")
-    method = RunCLI("train", ["--config", parser.parse_args().config]).model
+    method = RunConfig(["--config", parser.parse_args().config]).model
     method.prepare(ltood.LongTailData(train="digits:train", test="digits:test"))
     size = method.preprocessing.size
     batch = Batch([torch.zeros(4, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)], torch.arange(4), None, False)

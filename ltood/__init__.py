@@ -4,40 +4,124 @@ The names below are the public interface. They load on first use, so `ltood --he
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
+
+__version__ = "0.3.0"
 
 _HOMES = {
-    "load_classifier": "checkpoints.load",
-    "Classifier": "models.classifier",
-    "Preprocessing": "data.preprocessing",
-    "create_detector": "detectors",
-    "list_detectors": "detectors",
-    "NotApplicable": "detectors",
-    "Detector": "detectors",
-    "ImageDetector": "detectors",
-    "Training": "detectors",
-    "register_detector": "detectors",
-    "check_detector": "detectors",
-    "save_detector": "detectors",
-    "load_detector": "detectors",
-    "register_backbone": "models.backbones",
-    "Method": "methods",
-    "SyncBatchNorm": "callbacks",
-    "ood_metrics": "metrics.metrics",
-    "Predictor": "serving.predictor",
-    "LongTailData": "data.module",
-    "OODEvaluation": "callbacks",
-    "TrainingCost": "callbacks",
-    "InputError": "errors",
+    "api.compare": ("compare",),
+    "api.doctor": ("doctor",),
+    "api.evaluate": ("evaluate",),
+    "api.export": ("export",),
+    "api.extend": ("extend",),
+    "api.finished": ("Run",),
+    "api.predict": ("predict",),
+    "api.report": ("report",),
+    "api.train": ("train",),
+    "callbacks": ("OODEvaluation", "SyncBatchNorm", "TrainingCost"),
+    "checkpoints.load": ("load_classifier",),
+    "data.module": ("LongTailData",),
+    "data.preprocessing": ("Preprocessing",),
+    "detectors": (
+        "Detector",
+        "ImageDetector",
+        "NotApplicable",
+        "Training",
+        "check_detector",
+        "create_detector",
+        "list_detectors",
+        "load_detector",
+        "register_detector",
+        "save_detector",
+    ),
+    "errors": ("InputError", "RunError"),
+    "methods": ("Method",),
+    "metrics.metrics": ("ood_metrics",),
+    "models.backbones": ("register_backbone",),
+    "models.classifier": ("Classifier",),
+    "models.heads": ("LinearHead", "register_head"),
+    "serving.predictor": ("Predictor",),
 }
-__all__ = list(_HOMES)
 
+if TYPE_CHECKING:  # editors and type checkers see the names here
+    from ltood.api.compare import compare
+    from ltood.api.doctor import doctor
+    from ltood.api.evaluate import evaluate
+    from ltood.api.export import export
+    from ltood.api.extend import extend
+    from ltood.api.finished import Run
+    from ltood.api.predict import predict
+    from ltood.api.report import report
+    from ltood.api.train import train
+    from ltood.callbacks import OODEvaluation, SyncBatchNorm, TrainingCost
+    from ltood.checkpoints.load import load_classifier
+    from ltood.data.module import LongTailData
+    from ltood.data.preprocessing import Preprocessing
+    from ltood.detectors import (
+        Detector,
+        ImageDetector,
+        NotApplicable,
+        Training,
+        check_detector,
+        create_detector,
+        list_detectors,
+        load_detector,
+        register_detector,
+        save_detector,
+    )
+    from ltood.errors import InputError, RunError
+    from ltood.methods import Method
+    from ltood.metrics.metrics import ood_metrics
+    from ltood.models.backbones import register_backbone
+    from ltood.models.classifier import Classifier
+    from ltood.models.heads import LinearHead, register_head
+    from ltood.serving.predictor import Predictor
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"ltood.{home}"), name)
         raise AttributeError(f"module 'ltood' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"ltood.{_HOMES[name]}"), name)
+
+
+__all__ = [
+    "Classifier",
+    "Detector",
+    "ImageDetector",
+    "InputError",
+    "LinearHead",
+    "LongTailData",
+    "Method",
+    "NotApplicable",
+    "OODEvaluation",
+    "Predictor",
+    "Preprocessing",
+    "Run",
+    "RunError",
+    "SyncBatchNorm",
+    "Training",
+    "TrainingCost",
+    "check_detector",
+    "compare",
+    "create_detector",
+    "doctor",
+    "evaluate",
+    "export",
+    "extend",
+    "list_detectors",
+    "load_classifier",
+    "load_detector",
+    "ood_metrics",
+    "predict",
+    "register_backbone",
+    "register_detector",
+    "register_head",
+    "report",
+    "save_detector",
+    "train",
+]
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_HOMES])
+    return sorted([*globals(), *__all__])

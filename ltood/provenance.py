@@ -1,8 +1,12 @@
 """What is known of how a model came to be. It travels with the weights, as plain values."""
 
 import base64
-from dataclasses import dataclass, field, replace
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
+
+from ltood.errors import require
 
 
 class Cost(TypedDict):
@@ -32,16 +36,13 @@ class Exposure(TypedDict):
     left_out: dict[str, int]  # how many were copies of which other set's images, and so were not trained on
 
 
-def exposure_of(digests: Any, left_out: dict[str, int]) -> Exposure:
-    return Exposure(digests=base64.b64encode(digests.tobytes()).decode(), left_out=left_out)
-
-
 @runtime_checkable
 class Clock(Protocol):
     """A callback that measures the cost."""
 
     def record(self) -> Cost: ...
-    def paused(self) -> Any: ...
+    def running(self) -> AbstractContextManager[None]: ...
+    def paused(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Provenance:
         recipe: A digest that is equal for trainings that differ only in their seed.
         settings: The options that shaped the training, by their names on the command line, such as `model.tau`.
         train_fingerprint: A digest of the training images and their classes.
+        record: Each image that it was made from, as the `text` of a `Record`. Formats 1 and 2 have none.
+        class_counts: How many training images each class had.
         held_out: Whether a part of the training source was kept from the training, to stand in for `val`.
         exposure: The auxiliary outliers that it was trained on.
         probe: For a head that was fitted to a frozen backbone, the arguments of `fit_probe`.
@@ -72,6 +75,8 @@ class Provenance:
     seed: int | None = None
     progress: Progress | None = None
     train_fingerprint: str | None = None
+    record: str | None = None
+    class_counts: list[int] | None = None
     held_out: bool = False
     exposure: Exposure | None = None
     probe: dict[str, float] | None = None
@@ -80,14 +85,27 @@ class Provenance:
 
     @property
     def trained_outliers(self) -> bytes | None:
+        """The digests of the auxiliary images that it was trained on, as int64."""
         return base64.b64decode(self.exposure["digests"]) if self.exposure else None
 
-    def charged(self, cost: Cost) -> "Provenance":
-        """With what the training here has cost. That is not the whole cost if the weights came from elsewhere."""
-        return replace(self, cost={**cost, "excludes": self.source} if self.source else cost)
 
-    def with_point(self, point: dict[str, float]) -> "Provenance":
-        """With one more point of the training curves. The values of one epoch share a point."""
-        if self.history and self.history[-1]["epoch"] == point["epoch"]:
-            return replace(self, history=[*self.history[:-1], self.history[-1] | point])
-        return replace(self, history=[*self.history, point])
+def with_point(history: list[dict[str, float]], point: dict[str, float]) -> list[dict[str, float]]:
+    """Return the training curves with one more point. The values of one epoch share a point.
+
+    >>> with_point([{"epoch": 1, "train/loss": 2.0}], {"epoch": 1, "val/loss": 3.0})
+    [{'epoch': 1, 'train/loss': 2.0, 'val/loss': 3.0}]
+    """
+    if history and history[-1]["epoch"] == point["epoch"]:
+        return [*history[:-1], history[-1] | point]
+    return [*history, point]
+
+
+def whole_cost(measured: Cost, source: str | None) -> Cost:
+    """Return what a training here has cost, marked as incomplete if it started from the weights of `source`."""
+    return {**measured, "excludes": source} if source else measured
+
+
+def stated_cost(seconds: float, devices: int, device_name: str) -> Cost:
+    """Return a cost that the user has given."""
+    require(0 < seconds < math.inf and devices > 0, "--train_seconds and --train_devices must be positive")
+    return {"train_seconds": seconds, "devices": devices, "device_name": device_name, "stated": True}

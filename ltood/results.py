@@ -8,7 +8,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from ltood.provenance import Cost, Progress
 
-FORMAT = 2
+PAPER_SIX = ("energy", "msp", "mahalanobis", "rp_md", "hc_md", "hpm")  # the scores that LES is about
+FORMAT = 3  # of results, checkpoints, banks and configs
 
 HeldOut = Literal["val", "half of test", "part of train", "cross-validation"]
 TestedOn = Literal["test"] | HeldOut
@@ -101,7 +102,8 @@ class DataRecord(TypedDict):
     left_out: dict[str, dict[str, int]]  # by set, how many copies of which other set's images it lost
     tested_on: TestedOn  # which ID images stand in the figures; `sizes["test"]` counts them
     classes: list[str] | None
-    class_counts: list[int]
+    class_counts: list[int]  # of the images that the model was trained on
+    shot_groups: list[str]  # many, medium or few, for each class
     ood_groups: dict[str, str]
 
 
@@ -162,11 +164,6 @@ class Results(TypedDict):
     versions: dict[str, str]
     accuracy_without_mirror: NotRequired[dict[str, float | None]]  # only where `accuracy` is from two views
     added_ood: NotRequired[dict[str, dict[str, Any]]]  # the sources of the OOD sets that `ltood extend` added
-    began_in_format: NotRequired[int]  # 1 for a format 1 run that has been extended
-
-
-def began_in_format1(results: Results) -> bool:
-    return results.get("began_in_format", results["format"]) == 1
 
 
 def stopped_early(progress: Progress | None) -> bool:
@@ -174,14 +171,14 @@ def stopped_early(progress: Progress | None) -> bool:
 
 
 def device_hours(cost: Cost | None) -> float | None:
-    """None unless the whole cost is known: that of pretrained weights is not."""
+    """Return the cost in device-hours, or None unless all of it is known. That of pretrained weights is not."""
     if not cost or not cost["train_seconds"] or not cost["devices"] or cost.get("excludes"):
         return None
     return cost["train_seconds"] * cost["devices"] / 3600
 
 
 def les(best_auroc: float | None, cost: Cost | None) -> float | None:
-    """`log10(best mean AUROC in percent / device-hours)`, or None if either is not known.
+    """Return `log10(best mean AUROC in percent / device-hours)`, or None if either is not known.
 
     >>> les(80, {"train_seconds": 72, "devices": 4, "device_name": "a GPU"})
     3.0

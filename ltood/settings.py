@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
+
+Settings = dict[str, Any]  # plain values, by their names on the command line
+CODE = "plugin.code"  # the setting that holds a digest of the user's own code
 
 # Trainer options that change the weights, with the values at which they do nothing. The rest log, check, stop a run
 # early, or say where the work is done.
@@ -23,13 +27,13 @@ _WATCHERS = (
 )  # fmt: skip
 
 
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys.
+def flatten(config: Mapping[str, object], prefix: str = "") -> Settings:
+    """Return nested mappings as one, with dotted keys.
 
     >>> flatten({"model": {"optimizer": {"lr": 0.1}}, "keep": 95})
     {'model.optimizer.lr': 0.1, 'keep': 95}
     """
-    flat: dict[str, Any] = {}
+    flat: Settings = {}
     for key, value in config.items():
         if isinstance(value, dict) and value:
             flat |= flatten(value, f"{prefix}{key}.")
@@ -38,13 +42,17 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def training_settings(config: dict[str, Any], devices: int | None, precision: str | None) -> dict[str, Any]:
-    """The options that shape the training, from a resolved config and from what the training really ran on.
+def training_settings(
+    config: Settings, devices: int | str | None, precision: str | None, usual: Mapping[str, object] | None = None
+) -> Settings:
+    """Return the options that shape a training, from its config and from what it really ran on.
 
-    Options that are unset are left out, so that adding an option to ltood moves no run to another row.
+    Options that are unset are left out, so that adding an option to ltood moves no run to another row. So are the
+    method's options that have their `usual` value, which is what leaving them unset gives.
     """
     model, trainer = config["model"], config["trainer"]
-    settings = {"model.class_path": model["class_path"], **flatten(model.get("init_args", {}), "model.")}
+    options = {key: value for key, value in model.get("init_args", {}).items() if (usual or {}).get(key) != value}
+    settings = {"model.class_path": model["class_path"], **flatten(options, "model.")}
     if settings.get("model.optimizer.name") != "muon":  # the others have one rate and one decay
         settings = {key: value for key, value in settings.items() if not key.startswith("model.optimizer.rest_")}
     if not (settings.get("model.optimizer.warmup") and settings.get("model.optimizer.least_warmup_steps")):
@@ -65,9 +73,11 @@ def training_settings(config: dict[str, Any], devices: int | None, precision: st
 
 
 def only_watches(class_path: str) -> bool:
+    """Return whether a callback leaves the weights as they would be without it."""
     is_watcher = class_path.startswith("lightning.") and class_path.rpartition(".")[2] in _WATCHERS
     return is_watcher or class_path.startswith("ltood.")
 
 
-def recipe_of(settings: dict[str, Any]) -> str:
+def recipe_of(settings: Mapping[str, object]) -> str:
+    """Return a digest of plain values."""
     return hashlib.blake2b(json.dumps(settings, sort_keys=True, default=str).encode(), digest_size=12).hexdigest()

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ltood.features.extractor import Extractor
 from tests.support import TINY, ltood_in_process
 
 settings.register_profile("ci", deadline=None, derandomize=True, max_examples=30, database=None)
@@ -31,6 +32,21 @@ def isolated(tmp_path_factory):
 def no_report(monkeypatch):
     """Drawing takes longer than these tiny trainings."""
     monkeypatch.setattr("ltood.reporting.publish.write_report", lambda *args: None)
+
+
+@pytest.fixture
+def embedded(monkeypatch, tmp_path):
+    """The sizes of the batches that are embedded, with an empty feature cache. The checks of a model do not count."""
+    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path / "cache"))
+    seen, run = [], Extractor._run
+
+    def counting(*args, **options):
+        for rows, outputs in run(*args, **options):
+            seen.append(len(outputs["features"]))
+            yield rows, outputs
+
+    monkeypatch.setattr(Extractor, "_run", counting)
+    return seen
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from ltood.api.config.files import shipped
-from ltood.api.config.parser import RunCLI
+from ltood.api.config.parser import RunConfig
 from tests.support import QUICK, ROOT, python
 
 DOCKERFILE = ROOT / "docker/Dockerfile"
@@ -83,5 +83,5 @@ def test_the_sbatch_script_requeues_on_its_signal(tmp_path):
     job.wait(10)
     os.killpg(job.pid, signal.SIGKILL)
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
-    trainer = RunCLI("train", (tmp_path / "srun.log").read_text().partition("ltood train")[2].split()).config["trainer"]
+    trainer = RunConfig((tmp_path / "srun.log").read_text().partition("ltood train")[2].split()).config["trainer"]
     assert (trainer["num_nodes"], int(trainer["devices"])) == (2, 4)

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import equal_cost
 from benchmarks.equal_cost import PASSES, Plan
-from ltood.api.config.parser import RunCLI
+from ltood.api.config.parser import RunConfig
 from ltood.errors import InputError
 
 
@@ -18,7 +18,7 @@ def test_a_method_keeps_its_loss_and_takes_the_rest_from_the_recipe(method, batc
     equal_cost.train(
         [Plan(method, 0.5, 70)], tmp_path, Namespace(recipe="cifar100_lt_cpu_pc_erm", data=data, parallel=1)
     )
-    cli = RunCLI("train", list(started[0].args))
+    cli = RunConfig(list(started[0].args))
     model, optimizer, images = cli.model, cli.model.optimizer_config, cli.resolved()["data"]
     assert (model.title, model.backbone, model.early_size, model.augment.trivial) == (method, "narrow", 24, 0.5)
     assert (optimizer.name, optimizer.lr, optimizer.rest_lr) == ("muon", 0.02, 0.05)

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Step
-from ltood.api.config.parser import RunCLI
+from ltood.api.config.parser import RunConfig
 from tests.support import results
 
 LAST_LINE = partial(gpu_check.last_lines, 1)
@@ -37,6 +37,6 @@ def test_the_recipes_train_on_the_given_data_alone(place, epochs, tmp_path):
     data = tmp_path / "data.yaml"
     data.write_text("data: {train: a, val: b, test: c, ood: {mine: d}, ood_val: {other: e}}")
     steps = gpu_check.steps_of(Namespace(rehearse=False, cifar100=data, cifar10=None, output=tmp_path))
-    config = RunCLI("train", [str(arg) for arg in steps[place].args[3:]]).resolved()
+    config = RunConfig([str(arg) for arg in steps[place].args[3:]]).resolved()
     assert len(steps) == 5 and config["trainer"]["max_epochs"] == epochs
     assert (config["data"]["ood"], config["data"]["ood_val"]) == ({"mine": "d"}, {"other": "e"})

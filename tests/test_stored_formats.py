@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import ltood
-from ltood.api.config.parser import RunCLI
+from ltood.api.config.parser import RunConfig
 from ltood.data.sources.standard import read_standard
 from tests.support import REFERENCE, ROOT, ltood_in_process, results
 
@@ -77,9 +77,43 @@ def test_an_unfinished_format_1_run_resumes_to_the_weights_that_its_version_reac
 @pytest.mark.parametrize("recipe", ["cifar100_lt_cpu", ROOT / "configs/cifar100_lt_fast.yaml"])
 def test_a_format_1_run_keeps_the_recipe_that_its_name_then_stood_for(recipe, tmp_path):
     def trains(folder):
-        cli = RunCLI("train", ["--config", str(recipe), "--output", str(folder)])
+        cli = RunConfig(["--config", str(recipe), "--output", str(folder)])
         return cli.model.title, cli.model.optimizer_config.lr, cli.trainer_options["max_epochs"]
 
-    shutil.copy(UNFINISHED / "config.yaml", tmp_path)
-    assert trains(tmp_path) == ("pc_erm", 0.04, 62 if recipe == "cifar100_lt_cpu" else 64)
+    stored = (UNFINISHED / "config.yaml").read_text().replace("train: digits:train", "train: cifar100:train")
+    (tmp_path / "config.yaml").write_text(stored)
+    assert trains(tmp_path) == ("pascl", 0.001, 3)
     assert trains(tmp_path / "new")[0] == "rotmix"
+
+
+@pytest.mark.parametrize("name", ["format2_held_out", "format2_frozen"])
+@pytest.mark.parametrize("keeps_features", [True, False])
+def test_a_format_2_run_is_extended_on_the_split_that_it_was_made_with(name, keeps_features, tmp_path, no_report):
+    shutil.copytree(old := REFERENCE / name, run := tmp_path / "run")
+    if not keeps_features:
+        (run / "bank.npz").unlink()
+    more = {"ood": {"photos": "photos:test"}}
+    [extended] = ltood.extend(run, detectors=[{"name": "hpm", "label": "again"}], data=more)
+    before, after = results(old)["detectors"]["hpm"], extended.results["detectors"]
+    assert after["hpm"]["sets"]["digits"] == before["sets"]["digits"]
+    assert after["again"]["sets"]["digits"]["auroc"] == pytest.approx(before["sets"]["digits"]["auroc"], abs=0.05)
+    assert after["again"]["threshold"]["value"] == pytest.approx(before["threshold"]["value"], rel=1e-2)
+    assert next(ltood.Predictor(run)(np.zeros((8, 8), np.uint8))).error is None
+
+
+def test_a_format_2_model_is_measured_on_the_images_that_it_held_out(tmp_path, no_report):
+    old = results(REFERENCE / "format2_held_out")
+    new = ltood.evaluate(REFERENCE / "format2_held_out", output=tmp_path, wandb={"mode": "disabled"}).results
+    assert (new["data"]["id"], new["model_id"]) == (old["data"]["id"], old["model_id"])
+    assert new["accuracy"]["all"] == old["accuracy"]["all"]
+    assert new["recipe"] == ltood.Run(REFERENCE / "format2_held_out").results["recipe"]
+
+
+def test_an_unfinished_format_2_run_resumes_on_its_own_split(tmp_path, capsys, no_report):
+    stored = REFERENCE / "format2_unfinished"
+    shutil.copytree(stored, run := tmp_path / "run", ignore=shutil.ignore_patterns("unbroken.ckpt"))
+    assert ltood_in_process("train", "--config", stored / "config.yaml", "--model.mirror", "null", "--output", run) == 0
+    assert "Resuming" in capsys.readouterr().err
+    expected, found = (torch.load(file, weights_only=True) for file in (stored / "unbroken.ckpt", run / "model.ckpt"))
+    torch.testing.assert_close(found["state_dict"], expected["state_dict"], rtol=0, atol=2e-3)
+    assert found["ltood"]["provenance"]["train_fingerprint"] == expected["ltood"]["provenance"]["train_fingerprint"]

@@ -2,14 +2,13 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ltood.callbacks.cost import off_the_clock
-from ltood.checkpoints.own import write_torch
+from ltood.checkpoints.own import Checkpoint, write_torch
 from ltood.checkpoints.weightfiles import read_weights
 from ltood.runtime import processes
 
@@ -19,14 +18,16 @@ ASK_EVERY = 10  # steps between the processes' agreeing on the time
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning writes to the system's temporary folder and then moves, which across file systems is a copy."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         write_torch(checkpoint, Path(path))
 
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, path: str | Path, map_location: object = None, weights_only: bool | None = None
+    ) -> Checkpoint:
         return read_weights(Path(path))
 
 
-class TimedCheckpoint(Checkpoint):
+class TimedCheckpoint(CheckpointCallback):
     """Writes `path` after the first step that ends `seconds` after the last write."""
 
     def __init__(self, path: Path, seconds: float) -> None:
@@ -36,7 +37,9 @@ class TimedCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: object, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         done = batch_idx + 1
         is_clean_cut = done % trainer.accumulate_grad_batches == 0 and done < trainer.num_training_batches
         if is_clean_cut and (trainer.world_size == 1 or trainer.global_step % ASK_EVERY == 0):

@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from ltood.methods.engine.trainer_settings import clock_of
 from ltood.provenance import Cost
 from ltood.runtime.devices import device_name
 
@@ -29,10 +30,10 @@ class TrainingCost(Callback):
         self._device = torch.device("cpu")
         self._started: float | None = None
         self._last_hook = 0.0
-        self._saved: list[Any] = []
+        self._saved: list[object] = []
 
     def record(self) -> Cost:
-        """The cost so far."""
+        """Return the cost so far."""
         if self._stop():
             self._start()
         cost = Cost(train_seconds=self.seconds, devices=self.devices, device_name=" + ".join(self.device_names))
@@ -51,7 +52,7 @@ class TrainingCost(Callback):
             self._started = self._last_hook = self._now()
 
     def _stop(self) -> bool:
-        """Returns whether it was running."""
+        """Stop the clock, and return whether it was running."""
         if self._started is None:
             return False
         self.seconds += self._now() - self._started
@@ -59,7 +60,17 @@ class TrainingCost(Callback):
         return True
 
     @contextmanager
+    def running(self) -> Iterator[None]:
+        """Count work that is done outside the training loop."""
+        self._start()
+        try:
+            yield
+        finally:
+            self._stop()
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave work inside the training loop out of the cost."""
         was_running = self._stop()
         try:
             yield
@@ -68,7 +79,7 @@ class TrainingCost(Callback):
                 self._start()
 
     def _go_on(self, trainer: Trainer) -> None:
-        """A checkpoint of the weights alone calls no callback, so it is noticed afterwards, by its name."""
+        """Start the clock again. A checkpoint of the weights alone calls no callback, so its time is taken off here."""
         saved = [
             vars(saver).get(key)
             for saver in trainer.checkpoint_callbacks
@@ -79,7 +90,7 @@ class TrainingCost(Callback):
         self._saved = saved
         self._start()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._device = trainer.strategy.root_device
         self.devices = trainer.world_size
         self.precision = trainer.precision
@@ -87,15 +98,17 @@ class TrainingCost(Callback):
             self.seconds += getattr(getattr(pl_module, "splits", None), "load_seconds", 0.0)
         if (name := device_name(self._device)) not in self.device_names:
             self.device_names.append(name)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._go_on(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._go_on(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self._go_on(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self._last_hook = time.perf_counter()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -121,12 +134,7 @@ class TrainingCost(Callback):
         self.shared_with = max(self.shared_with, state_dict.get("shared_with", 0))
 
 
-def find_clock(trainer: Trainer) -> TrainingCost | None:
-    callbacks: list[Callback] = getattr(trainer, "callbacks", [])
-    return next((callback for callback in callbacks if isinstance(callback, TrainingCost)), None)
-
-
-def off_the_clock(trainer: Trainer) -> Any:
-    """A context whose time is no part of the cost."""
-    clock = find_clock(trainer)
+def off_the_clock(trainer: Trainer) -> AbstractContextManager[None]:
+    """Return a context whose time is no part of the cost."""
+    clock = clock_of(trainer)
     return clock.paused() if clock else nullcontext()

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
-from ltood.callbacks.cost import find_clock, off_the_clock
+from ltood.callbacks.cost import off_the_clock
 from ltood.checkpoints.own import save_classifier, write_torch
 from ltood.data.module import LongTailData
 from ltood.data.splitting.splits import Splits
@@ -15,11 +16,14 @@ from ltood.detectors import DEFAULT, DetectorsConfig, parse_detectors
 from ltood.errors import require
 from ltood.evaluation.class_order import require_class_orders
 from ltood.evaluation.curves import validation_aurocs
-from ltood.evaluation.score import Options
-from ltood.features.network import Network
-from ltood.methods import Method
+from ltood.evaluation.score import ScoringOptions
+from ltood.features.extractor import Extractor
+from ltood.methods.engine.learner import Learner
+from ltood.methods.engine.trainer_settings import callbacks_of, clock_of
 from ltood.models.classifier import Classifier
-from ltood.pipeline.finish import evaluate_model, network_of, request_of, require_evaluable
+from ltood.pipeline.checks import require_evaluable
+from ltood.pipeline.finish import finish_model, require_no_failure
+from ltood.provenance import Progress, Provenance, whole_cost, with_point
 from ltood.reporting.publish import publish
 from ltood.results import Results
 from ltood.run.folder import RunFolder
@@ -38,8 +42,9 @@ class OODEvaluation(Callback):
         detectors: Names, entries with parameters, or `all`.
         every_n_epochs: Also log `val/auroc`, of `val` against `ood_val`, this often.
         tune: Choose the detectors' open parameters on `val` and `ood_val`.
-        keep: The percentage of ID images that the threshold accepts.
+        keep: The percentage of known images that the threshold accepts; by default 95.
         save_features: Whether to keep bank.npz. By default it is kept if it takes at most 1 GB.
+        verbose: Print every table with its explanation.
     """
 
     model: Classifier
@@ -53,89 +58,117 @@ class OODEvaluation(Callback):
         detectors: DetectorsConfig = DEFAULT,
         every_n_epochs: int | None = None,
         tune: bool = False,
-        keep: float = 95,
+        keep: float | None = None,
         save_features: bool | None = None,
+        verbose: bool = False,
     ) -> None:
         require((every_n_epochs or 0) >= 0, "every_n_epochs cannot be negative")
         self.folder = RunFolder(output)
-        self.options = Options(parse_detectors(detectors), tune, keep, save_features)
+        self.options = ScoringOptions(parse_detectors(detectors), tune, keep, save_features)
         self.every_n_epochs = every_n_epochs
+        self.verbose = verbose
         self.results: Results | None = None
         self._data = data
         self._classifier_of = classifier or (lambda module: module.classifier)
+        self._history: list[dict[str, float]] = []  # of a module that is none of ltood's
+        self._is_due = False
 
-    def check(self, splits: Splits, model: Classifier) -> None:
+    def check(self, callbacks: list[Callback], splits: Splits, model: Classifier) -> None:
         """Refuse now what would otherwise fail after the training."""
         require(not self.folder.is_finished, f"{self.folder} already holds a finished run")
-        require_evaluable(splits, self.options, is_frozen=model.provenance.probe is not None)
+        require_evaluable(model, splits, self.options)
         require(not self.every_n_epochs or splits.val, "every_n_epochs evaluates on data.val, which is not set")
+        for stopping in (callback for callback in callbacks if isinstance(callback, EarlyStopping)):
+            is_ours = stopping.monitor.startswith("val/") and stopping.monitor.endswith("/auroc")
+            require(
+                not is_ours or (self.every_n_epochs == 1 and splits.ood_val),
+                f"EarlyStopping looks for {stopping.monitor} after every epoch, so it needs every_n_epochs 1 "
+                "and data.ood_val",
+            )
 
     def _meet(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        own_data = getattr(trainer, "datamodule", None)
-        data = self._data or own_data
+        data = self._data or getattr(trainer, "datamodule", None)
         require(isinstance(data, LongTailData), "OODEvaluation needs `data=LongTailData(...)`")
         assert data is not None
         self.model = self._classifier_of(pl_module)
         self.workers = data.workers_for(trainer.num_devices)
-        if isinstance(pl_module, Method) and data is own_data:
-            self.splits = pl_module.splits
+        if isinstance(pl_module, Learner):
+            self.splits = self._splits_of(trainer, pl_module)
         else:  # `data.load()` has given the user's own loader the images that are not held out
-            self.splits = data.splits_for(replace(request_of(self.model), hold_out=True))
+            self.splits = data.splits_for(replace(self.model.data_request(), hold_out=True))
             self.model.preprocessing = self.splits.preprocessing or self.model.preprocessing
-        self.check(self.splits, self.model)
+        self.check(callbacks_of(trainer), self.splits, self.model)
+
+    def _splits_of(self, trainer: Trainer, learner: Learner) -> Splits:
+        if self._data is None or self._data is getattr(trainer, "datamodule", None):
+            return learner.splits
+        return self._data.splits_for(self.model.data_request())
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._meet(trainer, pl_module)
-        for stopping in trainer.early_stopping_callbacks:
-            is_ours = stopping.monitor.startswith("val/") and stopping.monitor.endswith("/auroc")
-            require(
-                not is_ours or (self.every_n_epochs == 1 and self.splits.ood_val),
-                f"EarlyStopping looks for {stopping.monitor} after every epoch, so it needs every_n_epochs 1 "
-                "and data.ood_val",
-            )
+        self._is_due = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch + 1
         if not self.every_n_epochs or epoch % self.every_n_epochs:
             return
         with off_the_clock(trainer):
-            point = validation_aurocs(network_of(self.model, self.workers), self.splits, self.options.detectors)
+            point = validation_aurocs(Extractor(self.model, self.workers), self.splits, self.options.detectors)
             point = processes.from_first(point)
-        if "val/accuracy" in trainer.callback_metrics and isinstance(pl_module, Method):
-            del point["val/accuracy"]  # its own validation has logged it
+        if isinstance(pl_module, Learner):
+            if "val/accuracy" in pl_module.recorder.this_epoch():  # its own validation has logged it
+                del point["val/accuracy"]
+            pl_module.recorder.add_point(point)
+        self._history = with_point(self._history, point | {"epoch": epoch})
         pl_module.log_dict(point)
-        self.model.provenance = self.model.provenance.with_point(point | {"epoch": epoch})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, Method):
-            self.model.provenance = pl_module.current_provenance()
+        self._is_due = False
+        if isinstance(pl_module, Learner):
+            pl_module.finished_classifier()
+            self.splits = self._splits_of(trainer, pl_module)  # which may have gained their folds
         else:
-            provenance = self.model.provenance
-            if clock := find_clock(trainer):
-                provenance = provenance.charged(clock.record())
-            planned = trainer.estimated_stepping_batches
-            if trainer.should_stop and trainer.global_step < planned < float("inf"):
-                provenance = replace(provenance, progress={"steps": trainer.global_step, "planned_steps": int(planned)})
-            self.model.provenance = replace(provenance, held_out=self.splits.held_out)
+            self.model.provenance = self._provenance(trainer, pl_module)
         self._evaluate(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Evaluate a model that was finished with no step, as a frozen backbone's is. Lightning has moved it."""
+        progress = pl_module.progress()[1] if isinstance(pl_module, Learner) else None
+        if self._is_due and progress and progress["steps"] == progress["planned_steps"]:
+            self.on_train_end(trainer, pl_module.to(trainer.strategy.root_device))
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not processes.from_first(self.folder.is_finished):
             self._meet(trainer, pl_module)
+            if self.model.provenance.method == "unknown":
+                self.model.provenance = replace(self.model.provenance, method=type(pl_module).__name__)
             self._evaluate(trainer, pl_module)
 
+    def _provenance(self, trainer: Trainer, pl_module: LightningModule) -> Provenance:
+        """Return what is known of a model that a module of the user's has trained."""
+        before, clock, planned = self.model.provenance, clock_of(trainer), trainer.estimated_stepping_batches
+        has_stopped = trainer.should_stop and trainer.global_step < planned < float("inf")
+        return replace(
+            before,
+            method=type(pl_module).__name__ if before.method == "unknown" else before.method,
+            cost=whole_cost(clock.record(), before.source) if clock else before.cost,
+            progress=Progress(steps=trainer.global_step, planned_steps=int(planned)) if has_stopped else None,
+            held_out=self.splits.held_out,
+            history=self._history,
+        )
+
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.model.provenance.method == "unknown":
-            self.model.provenance = replace(self.model.provenance, method=type(pl_module).__name__)
         with off_the_clock(trainer):
             if trainer.is_global_zero:  # the model is saved first, so that a failure afterwards costs no training
-                if isinstance(pl_module, Method):
+                if isinstance(pl_module, Learner):
                     write_torch(pl_module.final_checkpoint(), self.folder.model_file)
                 elif self.model.architecture:
                     save_classifier(self.model, self.folder.model_file)
-                require_class_orders(Network(self.model), self.splits)
-            evaluate_model(self.model, self.splits, self.options, self.folder, self.workers)
+                require_class_orders(Extractor(self.model), self.splits)
+            finish_model(self.model, self.splits, self.options, self.folder, self.workers)
             if trainer.is_global_zero:
                 self.results = self.folder.results
-                publish(self.folder, trainer.loggers, trainer.global_step)
+                publish(self.folder, trainer.loggers, trainer.global_step, self.verbose)
             processes.from_first(None)
+        if trainer.is_global_zero:
+            require_no_failure(self.folder)

@@ -1,7 +1,5 @@
 """One progress bar for the whole training, which makes no step wait for the device."""
 
-from typing import Any
-
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
@@ -21,7 +19,7 @@ class TrainingProgress(ProgressBar):
             None, "Training", total=steps, initial=done, unit="step", leave=True, delay=0, smoothing=0.02
         )
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,31 +6,22 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ltood.cli import usage
-from ltood.errors import InputError, unknown
+from ltood import __version__
+from ltood.errors import AlreadyFinishedError, InputError, RunError, unknown
 
-BAD_INPUT, ALREADY_FINISHED, INTERRUPTED = 2, 3, 130
-
-
-class AlreadyFinished(InputError):
-    """The output folder holds a finished run of this very config."""
+COMMANDS = ("train", "evaluate", "extend", "compare", "predict", "export", "report", "dashboard", "doctor")
+INTERRUPTED = 130
 
 
 def run(command: str, args: Sequence[str]) -> int:
     """Run one command and return its exit status."""
     try:
-        if command not in usage.COMMANDS:
-            raise unknown("command", command, usage.COMMANDS)
-        if command in usage.HELP and {"-h", "--help"} & set(args):
-            print(usage.HELP[command])
-            return 0
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
         return importlib.import_module(f"ltood.cli.{command}").main(list(args)) or 0
-    except AlreadyFinished as error:
-        print(error, file=sys.stderr)
-        return ALREADY_FINISHED
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_INPUT
+    except (InputError, RunError) as error:
+        print(error if isinstance(error, AlreadyFinishedError) else f"error: {error}", file=sys.stderr)
+        return error.status
     except SystemExit as stop:  # a parser has printed its help or its error
         if not isinstance(stop.code, int):
             raise
@@ -39,10 +30,18 @@ def run(command: str, args: Sequence[str]) -> int:
         return INTERRUPTED
 
 
-def _spare_the_imports_from_collection() -> None:
-    """torch and timm make some 400,000 objects that live until the end, and each full collection walks them all.
+def overview() -> str:
+    """Return the list of commands, each with the first line of its function's docstring."""
+    functions = {name: getattr(importlib.import_module(f"ltood.api.{name}"), name) for name in COMMANDS}
+    lines = "".join(f"  {name:<11}{function.__doc__.splitlines()[0]}\n" for name, function in functions.items())
+    return f"usage: ltood [--version] COMMAND [--help]\n\nOOD detection on long-tailed images.\n\n{lines}"
 
-    Python would do so many times while they load, and again at exit. Young garbage is collected as often as before.
+
+def _spare_the_imports_from_collection() -> None:
+    """Make full garbage collections rare.
+
+    torch and timm make some 400,000 objects that live until the end. Python would walk them all many times while they
+    load, and again at exit. Young garbage is collected as often as before.
     """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 200)
@@ -54,7 +53,10 @@ def main(command: str | None = None) -> None:
     args = sys.argv[1:]
     if command is None:
         if not args or args[0] in ("-h", "--help"):
-            print(usage.overview())
+            print(overview())
+            return
+        if args[0] == "--version":
+            print(f"ltood {__version__}")
             return
         command, *args = args
     sys.exit(run(command, args))

@@ -2,41 +2,44 @@
 
 import argparse
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from types import UnionType
-from typing import Annotated, Literal, Union, get_args, get_origin
+from collections.abc import Callable, Sequence
+from typing import Literal, get_args, get_origin
 
-import docstring_parser
-
-from ltood.api.hints import SEVERAL
+from ltood.api.hints import SEVERAL, alternatives, helps_of
 
 
 def parser_of(function: Callable[..., object]) -> argparse.ArgumentParser:
     """Build the parser of `ltood NAME`, where NAME is the function's name.
 
-    Parameters before the `*` become positional arguments, and the others options. An option that is not given is left
-    out, so that the function's own default holds.
+    Parameters that come before the `*` and have no default become positional arguments, and the others options. An
+    option that is not given is left out, so that the function's own default holds.
     """
-    doc = docstring_parser.parse(inspect.getdoc(function) or "", docstring_parser.DocstringStyle.GOOGLE)
-    helps = {param.arg_name.lstrip("*"): " ".join((param.description or "").split()) for param in doc.params}
+    summary, _, details = (inspect.getdoc(function) or "").partition("\n\nArgs:")[0].partition("\n\n")
+    helps = helps_of(function)
     parser = argparse.ArgumentParser(
         f"ltood {function.__name__}",
-        description=doc.short_description,
-        epilog=doc.long_description,
+        description=summary,
+        epilog=details,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            _add(parser, parameter, helps[name].replace("%", "%%"))
+            _add(parser, parameter, helps[name])
     return parser
+
+
+def show_help_if_asked(function: Callable[..., object], args: list[str]) -> None:
+    """Print a command's help and exit, if that is asked for. A config's own parser would first import torch."""
+    if {"-h", "--help"} & set(args):
+        parser_of(function).parse_args(["--help"])
 
 
 def _add(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: str) -> None:
     name, default = parameter.name, parameter.default
-    kinds = list(_alternatives(parameter.annotation))
+    kinds = list(alternatives(parameter.annotation))
     lists = [kind for kind in kinds if get_origin(kind) is Sequence]
-    if parameter.kind is not parameter.KEYWORD_ONLY:
+    if parameter.kind is not parameter.KEYWORD_ONLY and default is parameter.empty:
         parser.add_argument(name, nargs="+" if lists else None, help=help)
         return
     flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"] if default is False else [f"--{name}"])
@@ -47,7 +50,7 @@ def _add(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: st
         help = f"{help} (default: {' '.join(map(str, default)) if lists else default})"
     takes_several = SEVERAL in get_args(parameter.annotation)
     is_list = bool(lists) and str not in kinds  # where text is allowed too, the function reads the list from it
-    values = list(_alternatives(get_args(lists[0])[0])) if is_list else kinds
+    values = list(alternatives(get_args(lists[0])[0])) if is_list else kinds
     parser.add_argument(
         *flags,
         type=_true_or_false if bool in values else int if int in values else float if float in values else str,
@@ -58,17 +61,6 @@ def _add(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: st
         metavar="true|false" if bool in values else None,
         help=help,
     )
-
-
-def _alternatives(annotation: object) -> Iterator[object]:
-    """Yield each type that an annotation allows."""
-    if get_origin(annotation) is Annotated:
-        yield from _alternatives(get_args(annotation)[0])
-    elif get_origin(annotation) in (Union, UnionType):
-        for member in get_args(annotation):
-            yield from _alternatives(member)
-    else:
-        yield annotation
 
 
 def _true_or_false(text: str) -> bool:

@@ -1,79 +1,47 @@
 """The DataModule: a config's `data` section."""
 
 import os
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 
-from ltood.data.classes.numbering import Numbering, require_labels
-from ltood.data.duplicates.checks import identified
-from ltood.data.duplicates.roles import spent_outliers, without_copies
 from ltood.data.images import CORES, ImageSet
 from ltood.data.loading.loaders import EvalLoader, Needs, TrainLoader
-from ltood.data.preprocessing import Preprocessing
-from ltood.data.sources.source import Source, inner_splits, open_source
-from ltood.data.splitting import folds
-from ltood.data.splitting.longtail import leftover, long_tail
+from ltood.data.splitting.make import Request, Sources, make_splits
 from ltood.data.splitting.splits import Splits
-from ltood.errors import InputError, require
+from ltood.errors import require
 
 SourceConfig = str | dict[str, Any] | None
-LEFTOVER = "leftover"
-INNER_OOD = "unknown"  # the name of an `ood/` or `ood_val/` that lies inside the training folder
+_OF_SPLITS = ("train", "val", "test", "ood", "ood_val", "classes", "num_classes", "counts")
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a model asks of the data.
+class Feed:
+    """What the loaders are to serve. A method hands this to the data before Lightning asks for them.
 
     Attributes:
-        num_classes: A trained model's number of outputs.
-        classes: Their names, if it has them.
-        preprocessing: With this, the images are checked, and copies across the sets are left out.
-        aux: Which part of `aux` it trains on.
-        hold_out: Whether to take `val` from the training source, if there is neither `val` nor `test`.
-        trained_outliers: The digests of the `aux` images that it was trained on, as int64 bytes.
+        needs: What the batch at an epoch and a place in it must hold. None if there are no training batches.
+        min_area: The smallest share of a large image that a random crop keeps.
     """
 
-    num_classes: int | None = None
-    classes: list[str] | None = None
-    preprocessing: Preprocessing | None = None
-    aux: slice | None = None
-    hold_out: bool = True
-    trained_outliers: bytes | None = None
-
-
-class Feed(Protocol):
-    """What the loaders need to know of the module that they feed."""
-
     splits: Splits
-    seed: int
-
-    @property
-    def min_area(self) -> float: ...
-    def needs(self, epoch: int, batch: int) -> Needs: ...
-
-
-def _numbered(images: ImageSet, role: str, numbering: Numbering) -> ImageSet:
-    try:
-        return numbering.apply(images)
-    except InputError as error:  # the set may be a config's own, left over from its data
-        raise InputError(f"data.{role}: {error} (`--data.{role} null` does without this set.)") from error
-
-
-def outliers_from(images: ImageSet, option: str, numbering: Numbering | None) -> ImageSet:
-    """A set without its labels. Only SC-OOD's stay, in `numbering`; with none, the images that have one are dropped."""
-    if not images.keeps_id:
-        return replace(images, labels=np.full(len(images), -1), classes=None)
-    require((images.labels < 0).any(), f"{option}: every image of {images} counts as ID")
-    return numbering.apply(images) if numbering else images.take(images.labels < 0)
+    seed: int = 0
+    needs: Callable[[int, int], Needs] | None = None
+    min_area: float = 1.0
 
 
 class LongTailData(LightningDataModule):
+    """The images of a run, as a Lightning DataModule.
+
+    Its attributes `train`, `val`, `test`, `ood`, `ood_val`, `classes`, `num_classes` and `counts` are `load()`'s.
+    """
+
+    feed: Feed
+
     def __init__(
         self,
         root: str = ".",
@@ -112,162 +80,61 @@ class LongTailData(LightningDataModule):
         require(batch_size >= 2, f"data.batch_size must be at least 2, not {batch_size}")
         require(imbalance is None or imbalance >= 1, "data.imbalance is largest class / smallest: 1 or more")
         require((workers or 0) >= 0 and cache_gb >= 0, "data.workers and data.cache_gb cannot be negative")
-        self.root = Path(root).expanduser()
-        self.sources: dict[str, Any] = {"train": train, "val": val, "test": test, "aux": aux}
-        self.sources |= {"ood": ood or {}, "ood_val": ood_val or {}}
+        given = {"train": train, "val": val, "test": test, "aux": aux, "ood": ood or {}, "ood_val": ood_val or {}}
+        self.sources = Sources(Path(root).expanduser(), given, imbalance, name, optional or [])
         self.batch_size = batch_size
-        self.imbalance = imbalance
-        self.name = name
         self.workers = workers
         self.cache_gb = cache_gb
-        self.optional = optional or []
-        self._opened: dict[str, tuple[ImageSet, float]] = {}
         self._last: tuple[Request, Splits] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments that make this data again."""
+        sources = self.sources
+        listing = {"root": sources.root, "imbalance": sources.imbalance, "name": sources.name}
+        loading = {"batch_size": self.batch_size, "workers": self.workers, "cache_gb": self.cache_gb}
+        return {**sources.given, **listing, **loading, "optional": sources.optional}
 
     def load(self, num_classes: int | None = None, classes: list[str] | None = None) -> Splits:
         """List the images, numbered as a trained model's outputs if those are given. No image is checked yet."""
-        return self.splits_for(Request(num_classes, classes))
+        return make_splits(self.sources, Request(num_classes, classes)) if num_classes or classes else self._listed
 
-    def splits_for(self, request: Request) -> Splits:
-        if self._last is None or self._last[0] != request:
-            splits = self.listed(request)
-            if request.preprocessing:
-                splits = without_copies(
-                    identified(splits, request.preprocessing), spent_outliers(request.trained_outliers)
-                )
-            self._last = (request, splits)
-        return self._last[1]
-
-    def __getattr__(self, name: str) -> Any:
-        """`train`, `classes`, `counts` and the like are those of the splits that were last loaded."""
-        if name in ("train", "val", "test", "ood", "ood_val", "classes", "num_classes", "counts"):
-            return getattr(self._last[1] if self._last else self.load(), name)
-        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+    @cached_property
+    def _listed(self) -> Splits:
+        return make_splits(self.sources, Request())
 
     @property
     def aux(self) -> ImageSet:
-        return self._outliers(self.sources["aux"], "data.aux", None)
+        return self.sources.outliers(self.sources.given["aux"], "data.aux", None)
 
-    def training_source(self) -> ImageSet:
-        """All of `train`, in its own numbering."""
-        return self._labelled(self._present_sources()["train"], "train")
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_SPLITS:
+            return getattr(self.load(), name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
-    def listed(self, request: Request) -> Splits:
-        """The sets with their classes matched and a missing `val` made, before any image is checked."""
-        sources = self._present_sources()
-        whole = self._labelled(sources["train"], "train")
-        given = {
-            role: self._labelled(sources[role], role)
-            for role in ("val", "test")
-            if sources[role] not in (None, LEFTOVER)
-        }
-        test = given.get("test")
-        numbering = Numbering(whole, test, request.num_classes, request.classes)
-        require(numbering.count >= 2, f"data.train ({whole}) has only one class")
-        whole = numbering.apply(whole)
-        kept = long_tail(whole.labels, self.imbalance) if self.imbalance else np.ones(len(whole), dtype=bool)
-        train, val = whole.take(kept), None
-        if sources["val"] == LEFTOVER:
-            val = whole.take(leftover(whole.labels, kept)) or None
-        elif "val" in given:
-            val = _numbered(given["val"], "val", numbering)
-        holds_out = request.hold_out and val is None and test is None
-        if holds_out:
-            chosen = folds.held_out(train)
-            require(chosen.any(), f"data.train ({train}) has too few different images to hold some out; add data.val")
-            train, val = train.take(~chosen), train.take(chosen)
-        ood, ood_val = (
-            {name: self._outliers(source, f"data.{role}.{name}", numbering) for name, source in sources[role].items()}
-            for role in ("ood", "ood_val")
-        )
-        for name in ood_val:
-            require(f"val_{name}" not in ood, f"data.ood.val_{name} would be taken for data.ood_val.{name}; rename it")
-        aux = self.aux.take(request.aux) if request.aux else None
-        return Splits(
-            train=train,
-            val=val,
-            test=test and _numbered(test, "test", numbering),
-            ood=ood,
-            ood_val=ood_val,
-            aux=aux,
-            name=self.name or self._name_from(train),
-            num_classes=numbering.count,
-            classes=numbering.classes,
-            ood_groups=self._ood_groups(sources["ood"]),
-            numbering=numbering,
-            unnamed=tuple(role for role, images in given.items() if not numbering.is_matched_by_name(images)),
-            held_out=holds_out,
-            load_seconds=self._opened["data.train"][1] + (self._opened["data.aux"][1] if aux else 0),
-        )
-
-    def _present_sources(self) -> dict[str, Any]:
-        """The config's sources less the absent optional ones, and with those that lie inside `train`."""
-
-        def is_present(source: Any) -> bool:
-            is_optional = isinstance(source, str) and source in self.optional
-            return source is not None and (not is_optional or (self.root / source).exists())
-
-        sources = {role: self.sources[role] if is_present(self.sources[role]) else None for role in ("val", "test")}
-        for role in ("ood", "ood_val"):
-            sources[role] = {str(name): source for name, source in self.sources[role].items() if is_present(source)}
-        train = self.sources["train"]
-        require(train is not None, "data.train is not set; give --data.train FOLDER, or a --config that names the data")
-        try:
-            inner = inner_splits(train, self.root) if isinstance(train, str | os.PathLike | dict) else {}
-        except (InputError, OSError) as error:
-            raise InputError(f"data.train: {error}") from error
-        for role in sources.keys() & inner.keys():
-            if sources[role] in (None, {}):
-                sources[role] = {INNER_OOD: inner[role]} if role.startswith("ood") else inner[role]
-        return sources | {"train": inner.get("train", train)}
-
-    def _open(self, source: Any, option: str, labelled: bool) -> ImageSet:
-        if option not in self._opened:
-            start = time.perf_counter()
-            images = open_source(source, option, self.root, labelled)
-            self._opened[option] = (images, time.perf_counter() - start)
-        return self._opened[option][0]
-
-    def _labelled(self, source: Any, role: str) -> ImageSet:
-        images = self._open(source, f"data.{role}", labelled=True)
-        require_labels(images)
-        return replace(images, keeps_id=False)
-
-    def _outliers(self, source: Any, option: str, numbering: Numbering | None) -> ImageSet:
-        return outliers_from(self._open(source, option, labelled=False), option, numbering)
-
-    @staticmethod
-    def _ood_groups(sources: dict[str, Any]) -> dict[str, str]:
-        mappings = {name: source for name, source in sources.items() if isinstance(source, dict)}
-        groups = {name: Source.parse(source, f"data.ood.{name}").group for name, source in mappings.items()}
-        return {name: group for name, group in groups.items() if group}
-
-    def _name_from(self, train: ImageSet) -> str:
-        origin = Path(str(train))
-        name = origin.stem.partition(":")[0]
-        if not name or name.lower().startswith("train"):
-            name = origin.absolute().parent.name if name else origin.absolute().name
-        return f"{name}_lt{self.imbalance:g}" if self.imbalance else name
+    def splits_for(self, request: Request) -> Splits:
+        """Return the splits that a model asks for. Asking again for the same costs nothing."""
+        if self._last is None or self._last[0] != request:
+            self._last = (request, make_splits(self.sources, request))
+        return self._last[1]
 
     def workers_for(self, devices: int) -> int:
-        """How many processes decode images for each of a node's `devices`."""
+        """Return how many processes decode images for each of a node's `devices`."""
         if self.workers is not None:
             return self.workers
         if "SLURM_CPUS_PER_TASK" in os.environ:  # the affinity is this task's own
             return min(CORES, 16)
         return min(max(CORES // devices, 1), 16)
 
-    # Lightning asks for the loaders once the method has set itself up on this data.
-
-    def _trainer(self) -> Any:
+    @property
+    def _trainer(self) -> Trainer:
+        require(hasattr(self, "feed"), "LongTailData makes loaders only for ltood's methods; use `data.train` in yours")
         assert self.trainer is not None
         return self.trainer
 
-    def train_dataloader(self) -> Any:
-        trainer = self._trainer()
-        feed: Feed = trainer.lightning_module
-        if not feed.needs(0, 0).views:  # a method that reads the images itself has one step, with no batch
-            return range(1)
+    def train_dataloader(self) -> TrainLoader | list[None]:
+        trainer, feed = self._trainer, self.feed
+        if feed.needs is None:
+            return []
         assert feed.splits.preprocessing is not None
         batches = trainer.fit_loop.epoch_loop.batch_progress
         return TrainLoader(
@@ -286,10 +153,8 @@ class LongTailData(LightningDataModule):
             min_area=feed.min_area,
         )
 
-    def val_dataloader(self) -> Any:
-        trainer = self._trainer()
-        feed: Feed = trainer.lightning_module
-        if trainer.state.fn == "fit" and (feed.splits.val is None or not feed.needs(0, 0).views):
+    def val_dataloader(self) -> EvalLoader | list[None]:
+        if self._trainer.state.fn == "fit" and self.feed.splits.val is None:
             return []
         return self._eval_loader("val")
 
@@ -300,9 +165,9 @@ class LongTailData(LightningDataModule):
         return self._eval_loader("test")
 
     def _eval_loader(self, role: str) -> EvalLoader:
-        trainer = self._trainer()
-        splits = trainer.lightning_module.splits
+        trainer, splits = self._trainer, self.feed.splits
         require(getattr(splits, role) is not None, f"data.{role} is not set")
+        assert splits.preprocessing is not None
         return EvalLoader(
             getattr(splits, role),
             splits.preprocessing,

@@ -6,31 +6,34 @@ import torch
 from ltood.data.images import ImageSet
 from ltood.data.splitting.longtail import place_in_class
 from ltood.data.splitting.splits import Splits
-from ltood.features.network import Network
+from ltood.features.extractor import Extractor
 from ltood.runtime.inference import evaluating
 
 FEWEST_A_CLASS = 3
 
 
 def sample_size(image_size: int) -> int:
-    """About how many images the checks of a model look at."""
+    """Return about how many images the checks of a model look at."""
     return 1000 if image_size <= 64 else 256
 
 
-def require_class_orders(network: Network, splits: Splits, is_stated: bool = False) -> None:
-    """On a few images of each class. The model's order is beyond doubt if ltood trained it, or the user stated it."""
+def require_class_orders(extractor: Extractor, splits: Splits, is_stated: bool = False) -> None:
+    """Refuse an order of the classes that the predictions for a few images of each contradict.
+
+    The model's own order is beyond doubt if ltood trained it, or the user stated it.
+    """
     numbering = splits.numbering
     if numbering is None:
         return
-    each = max(sample_size(network.model.preprocessing.size) // splits.num_classes, FEWEST_A_CLASS)
+    each = max(sample_size(extractor.model.preprocessing.size) // splits.num_classes, FEWEST_A_CLASS)
 
     def predicted_sample(images: ImageSet) -> tuple[np.ndarray, ImageSet]:
         sample = images.take(place_in_class(images.labels) < each)
-        with evaluating(network.model, network.device):
-            labels = [network.model(batch).logits.argmax(1) for batch in network.batches(sample, "Checking")]
+        with evaluating(extractor.model, extractor.device):
+            labels = [extractor.model(batch).logits.argmax(1) for batch in extractor.batches(sample, "Checking")]
         return torch.cat(labels).cpu().numpy(), sample
 
-    if not is_stated and network.model.provenance.train_fingerprint is None:
+    if not is_stated and extractor.model.provenance.train_fingerprint is None:
         predicted, sample = predicted_sample(splits.train)
         numbering.require_model_order(predicted, sample.labels)
     for key in splits.unnamed:

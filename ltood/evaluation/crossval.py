@@ -5,110 +5,126 @@ those classes as they would unknown ones. Neither works for a network that was i
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from ltood.data.splitting.folds import ALWAYS_TRAINED, FOLDS, assign_folds
+from ltood.data.splitting.folds import ALWAYS_TRAINED, FOLDS
 from ltood.data.splitting.longtail import frequency_rank
+from ltood.detectors import ImageDetector, NotApplicable, create_detector
 from ltood.errors import require
-from ltood.evaluation.scorer import Config, Scorer, skipping
+from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer, caught
 from ltood.features.bank import Bank
 from ltood.features.embedded import Embedded
-from ltood.metrics.metrics import shares_below
 from ltood.models.probe import fit_probe
 from ltood.runtime.progress import progress
 
+HELD = "held"  # the key of the known images that set the thresholds
 FEWEST_CLASSES = 3  # with one left out, two must remain
+ENOUGH_IMAGES = 50_000  # no further fold is fitted once so many images have been held out
+_ROWS = 4096  # whose logits are worked out at a time
 
 
-@dataclass(frozen=True)
-class OutOfFold:
-    """The training images that have been held out, in their own order, as a head that had not seen them saw them."""
-
-    images: Embedded
-    predicted: np.ndarray
-    scores: dict[str, np.ndarray]  # by detector
-    outlier_scores: dict[str, dict[str, np.ndarray]]  # by detector, and then by the set's key
+def _used_folds(folds: np.ndarray) -> np.ndarray:
+    numbers, sizes = np.unique(folds[folds != ALWAYS_TRAINED], return_counts=True)
+    return numbers[np.cumsum(sizes) - sizes < ENOUGH_IMAGES]
 
 
-class CrossValidation:
-    def __init__(self, bank: Bank, device: torch.device) -> None:
-        assert bank.provenance.probe is not None
-        self.bank = bank
-        self.probe = bank.provenance.probe
-        self.device = device
-        train = bank.train
-        self.folds = assign_folds(train.features.numpy(), train.labels, train.groups)
+def _refitted(bank: Bank, train: Embedded, classes: np.ndarray, device: torch.device) -> Scorer:
+    """Return a scorer on a part of the training images, whose labels are places in `classes`.
 
-    def _refit(self, train: Embedded, classes: int) -> Scorer:
-        features = train.features.to(self.device)
-        weight, bias = fit_probe(features, torch.as_tensor(train.labels, device=self.device), classes, **self.probe)
-        return Scorer(train, weight, bias, device=self.device)
+    The head is fitted again only if the bank's own was fitted to these images. On any others it is the one to measure.
+    """
+    assert bank.weight is not None and bank.bias is not None and bank.provenance.probe
+    weight, bias = bank.weight[classes].to(device), bank.bias[classes].to(device)
+    if bank.is_own_train:
+        features, labels = train.features.to(device), torch.as_tensor(train.labels, device=device)
+        tau, decay = bank.provenance.probe["tau"], bank.provenance.probe["decay"]
+        weight, bias = fit_probe(features, labels, len(classes), tau, decay, start=(weight, bias))
+    return Scorer(train, weight, bias, device=device)
 
-    def out_of_fold(self, configs: dict[str, Config], outliers: dict[str, Embedded]) -> OutOfFold:
-        """The `outliers` are dealt to the same refitted models. The final one would put them on another scale."""
-        train = self.bank.train
-        is_held = self.folds != ALWAYS_TRAINED
-        require(is_held.any(), "data.train has too few different images to hold some out; add data.val")
-        predicted = np.zeros(len(train), dtype=np.int64)
-        scores = {label: np.zeros(len(train)) for label in configs}
-        outlier_scores = {label: {key: np.zeros(len(one)) for key, one in outliers.items()} for label in configs}
-        folds = np.unique(self.folds[is_held])
-        for place, fold in enumerate(progress(folds, "Cross-validating", unit="fold")):
-            dealt = {key: one.digests % len(folds) == place for key, one in outliers.items()}
-            shares = {key: _without_logits(outliers[key].take(mask)) for key, mask in dealt.items() if mask.any()}
-            mask = self.folds == fold
-            scorer = self._refit(train.take(~mask), self.bank.num_classes)
-            held = train.take(mask)
-            weight, bias = scorer.training.head
-            predicted[mask] = torch.addmm(bias, held.features.to(self.device), weight.T).argmax(1).cpu().numpy()
-            for label in list(scores):
-                with skipping(lambda reason, label=label: scores.pop(label)):  # type: ignore[misc]
-                    detector = scorer.fit(configs[label])
-                    scores[label][mask] = scorer.score(detector, held)
-                    for key, share in shares.items():
-                        outlier_scores[label][key][dealt[key]] = scorer.score(detector, share)
-        scores = {label: values[is_held] for label, values in scores.items()}
-        return OutOfFold(train.take(is_held), predicted[is_held], scores, outlier_scores)
 
-    def classes_left_out(self, configs: dict[str, Config]) -> dict[str, np.ndarray]:
-        """Each detector's AUROC in each fold, with a fifth of the classes as the unknown ones."""
-        train, counts = self.bank.train, self.bank.counts
-        if np.count_nonzero(counts) < FEWEST_CLASSES:
-            return {}
-        class_folds = frequency_rank(counts) % FOLDS  # so that each fold has large and small classes
-        found = defaultdict(list)
-        rounds = 0
-        for fold in progress(range(FOLDS), "Leaving classes out", unit="fold"):
-            is_unknown = class_folds[train.labels] == fold
-            is_held = (self.folds == fold) & ~is_unknown
-            if not (is_unknown.any() and is_held.any()):
-                continue
-            rest = train.take(~is_unknown & ~is_held)
-            classes, labels = np.unique(rest.labels, return_inverse=True)
-            scorer = self._refit(replace(rest, labels=labels), len(classes))
-            known, unknown = train.take(is_held), train.take(is_unknown)
-            rounds += 1
-            for label, config in configs.items():
-                with skipping(lambda reason: None):
-                    detector = scorer.fit(config)
-                    pair = scorer.score(detector, known), scorer.score(detector, unknown)
-                    found[label].append(balanced_auroc(pair[0], known.labels, pair[1], unknown.labels))
-        return {label: np.array(values) for label, values in found.items() if len(values) == rounds}
+def out_of_fold(
+    bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig], outliers: dict[str, Embedded], problems: Problems
+) -> tuple[Embedded, np.ndarray, dict[str, dict[str, np.ndarray]]]:
+    """Score each fold of the training images with the head and detectors that the other folds give.
+
+    The `outliers` are dealt to the same models, since the final one would put them on another scale.
+
+    Returns:
+        The images that were held out, their predicted classes, and the scores by detector and then by the set's key.
+    """
+    train, folds = bank.train, bank.folds
+    assert folds is not None
+    used = _used_folds(folds)
+    require(len(used), "data.train has too few different images to hold some out; add data.val")
+    is_held = np.isin(folds, used)
+    sizes = {HELD: int(is_held.sum())} | {key: len(embedded) for key, embedded in outliers.items()}
+    scores = {label: {key: np.zeros(size) for key, size in sizes.items()} for label in configs}
+    predicted = np.zeros(sizes[HELD], dtype=np.int64)
+    for place, fold in enumerate(progress(used, "Cross-validating", unit="fold")):
+        masks = {key: embedded.digests % len(used) == place for key, embedded in outliers.items()}
+        shares = {key: _without_logits(outliers[key].take(mask)) for key, mask in masks.items() if mask.any()}
+        masks[HELD], shares[HELD] = folds[is_held] == fold, train.take(folds == fold)
+        refitted = _refitted(bank, train.take(folds != fold), np.arange(bank.num_classes), scorer.device)
+        weight, bias = refitted.training.head
+        chunks = shares[HELD].features.to(scorer.device).split(_ROWS)
+        predicted[masks[HELD]] = torch.cat([torch.addmm(bias, rows, weight.T).argmax(1) for rows in chunks]).cpu()
+        for label in [label for label in configs if label not in problems]:
+            with caught(problems, label):
+                if isinstance(create_detector(**configs[label]), ImageDetector):
+                    raise NotApplicable("it runs the network, so it cannot be cross-validated; add data.val")
+                detector = refitted.fit(configs[label])
+                for key, share in shares.items():
+                    scores[label][key][masks[key]] = refitted.score(detector, share)
+        del refitted, shares  # before the next fold's copies are made
+    return replace(train, outputs={}).take(is_held), predicted, scores
+
+
+def classes_left_out(
+    bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig], problems: Problems
+) -> dict[str, np.ndarray]:
+    """Return each detector's AUROC in each fold, with a fifth of the classes as the unknown ones."""
+    train, folds = bank.train, bank.folds
+    if folds is None or not bank.is_own_train or np.count_nonzero(bank.counts) < FEWEST_CLASSES:
+        return {}
+    class_folds = frequency_rank(bank.counts) % FOLDS  # so that each fold has large and small classes
+    found = defaultdict(list)
+    rounds = 0
+    for fold in progress(_used_folds(folds), "Leaving classes out", unit="fold"):
+        is_unknown = class_folds[train.labels] == fold
+        is_held = (folds == fold) & ~is_unknown
+        if not (is_unknown.any() and is_held.any()):
+            continue
+        rest = train.take(~is_unknown & ~is_held)
+        classes, labels = np.unique(rest.labels, return_inverse=True)
+        refitted = _refitted(bank, replace(rest, labels=labels), classes, scorer.device)
+        known, unknown = train.take(is_held), train.take(is_unknown)
+        rounds += 1
+        for label, config in configs.items():
+            with caught(problems, label), suppress(NotApplicable):  # it then has no estimate, but keeps its figures
+                detector = refitted.fit(config)
+                known_scores, unknown_scores = refitted.score(detector, known), refitted.score(detector, unknown)
+                found[label].append(balanced_auroc(known_scores, known.labels, unknown_scores, unknown.labels))
+        del refitted, rest, known, unknown
+    return {label: np.array(values) for label, values in found.items() if len(values) == rounds}
 
 
 def _without_logits(embedded: Embedded) -> Embedded:
-    """So that a detector takes them from the head that it was fitted with."""
+    """Drop the logits, so that a detector takes them from the head that it was fitted with."""
     return replace(embedded, outputs={name: values for name, values in embedded.outputs.items() if name != "logits"})
 
 
 def balanced_auroc(known: np.ndarray, known_labels: np.ndarray, ood: np.ndarray, ood_labels: np.ndarray) -> float:
-    """AUROC with every class weighted alike on both sides, so that the rare classes count.
+    """Return the AUROC with every class weighted alike on both sides, so that the rare classes count.
 
     >>> balanced_auroc(np.array([1.0, 1, 1, 5]), np.array([0, 0, 0, 1]), np.array([3.0]), np.array([2]))
     50.0
     """
-    beaten = np.mean([shares_below(np.sort(known[known_labels == c]), ood) for c in np.unique(known_labels)], 0)
-    return 100 * float(np.mean([beaten[ood_labels == c].mean() for c in np.unique(ood_labels)]))
+    from sklearn.metrics import roc_auc_score
+
+    weights = np.concatenate([1 / np.bincount(labels)[labels] for labels in (known_labels, ood_labels)])
+    is_ood = np.arange(len(weights)) >= len(known)
+    return 100 * float(roc_auc_score(is_ood, np.concatenate([known, ood]), sample_weight=weights))

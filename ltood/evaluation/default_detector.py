@@ -38,7 +38,7 @@ class Evidence:
         return {"on": self.on, "auroc": self.auroc, "spread": spread, "far_auroc": self.far_auroc}
 
     def lead_over(self, other: "Evidence") -> tuple[float, float]:
-        """In merit, which blends the two AUROCs; and that lead's standard error."""
+        """Return its lead in merit, which blends the two AUROCs, and that lead's standard error."""
         lead = self.auroc - other.auroc
         error = _standard_error([own - others for own, others in zip(self.samples, other.samples, strict=True)])
         if self.far_auroc is None or other.far_auroc is None:
@@ -47,7 +47,7 @@ class Evidence:
 
 
 def _variance(values: np.ndarray) -> float:
-    """One value says nothing of the spread, so it gets the widest that a rate can have."""
+    """Return the sample variance. One value alone gets the widest that a rate can have."""
     return float(np.var(values, ddof=1)) if len(values) > 1 else 50.0**2
 
 
@@ -71,7 +71,7 @@ def preferred(labels: list[str], is_frozen: bool = False) -> str:
 
 
 def choose(labels: list[str], evidence: dict[str, Evidence], is_frozen: bool) -> tuple[str, str]:
-    """The default among `labels`, and a sentence on why."""
+    """Return the default among `labels`, and a sentence on why."""
     usual = preferred([label for label in labels if label in evidence] or labels, is_frozen)
     if usual not in evidence:
         cause = "Too few classes can be left out" if is_frozen else "The network was trained on every class"
@@ -94,9 +94,9 @@ def choose(labels: list[str], evidence: dict[str, Evidence], is_frozen: bool) ->
     return best, f"{best} is the default: it is clearly ahead of the usual {usual} {basis}."
 
 
-def verdict(aurocs: dict[str, float], basis: str) -> str | None:
-    """A sentence for the top of every view, if no detector is of use."""
-    if not aurocs or max(aurocs.values()) >= USELESS_AUROC:
+def verdict(aurocs: dict[str, float], basis: str, error: float = 0.0) -> str | None:
+    """Return a sentence for the top of every view, if no detector is of use by more than `error`."""
+    if not aurocs or max(aurocs.values()) >= USELESS_AUROC + error:
         return None
     return (
         f"Nothing here tells known images from unknown ones: the best AUROC {basis} is {max(aurocs.values()):.0f}, and "

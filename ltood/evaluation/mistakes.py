@@ -17,19 +17,20 @@ COUNT, SIDE = 16, 96
 
 
 def thumbnail(image: Image.Image) -> str:
-    """Its central square as a PNG, in base 64."""
+    """Return an image's central square as a PNG, in base 64."""
     buffer = io.BytesIO()
     side = min(SIDE, *image.size)
     ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC).save(buffer, "PNG")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _entry(images: ImageSet, index: int, caption: str, score: float) -> dict[str, Any]:
+def _entry(images: ImageSet, index: int, caption: str, score: float) -> dict[str, object]:
     png = thumbnail(images.open(index, SIDE))
     return {"file": PurePath(images.name(index)).name, "caption": caption, "score": float(score), "png": png}
 
 
 def worst_mistakes(bank: Bank, tested: Embedded, label: str, scores: Scores, threshold: float) -> dict[str, Any]:
+    """Return thumbnails of the known images with the highest scores, and of the OOD images with the lowest."""
     record: dict[str, Any] = {"detector": label, "rejected": [], "accepted": []}
     if tested.images is None:
         return record

@@ -1,168 +1,189 @@
 """The step from a bank to each detector's scores and figures. It writes nothing."""
 
+import math
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ltood.detectors import DEFAULT, Detector, ImageDetector, NotApplicable, parse_detectors
-from ltood.errors import InputError, require
-from ltood.evaluation.crossval import CrossValidation, OutOfFold
+from ltood.code_digest import code_digests
+from ltood.detectors import DEFAULT, Detector, NotApplicable, parse_detectors
+from ltood.detectors.storage import detector_bytes
+from ltood.errors import InputError, RunError, require
+from ltood.evaluation.calibration import Calibration, calibrate, predictions
+from ltood.evaluation.crossval import HELD, classes_left_out
 from ltood.evaluation.default_detector import Evidence, evidence_on_folds, evidence_on_ood_val
-from ltood.evaluation.protocol import Protocol, predictions, protocol_of
-from ltood.evaluation.scorer import Config, Scorer, skipping
+from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer, caught, cause_of
 from ltood.features.bank import MADE_UP, Bank
 from ltood.features.embedded import Embedded
 from ltood.metrics.by_detector import detector_metrics
 from ltood.metrics.metrics import auroc
-from ltood.metrics.thresholds import Scores, require_keep
+from ltood.metrics.thresholds import Scores, most_keep, require_keep, require_supported_keep
 from ltood.results import DetectorResults, Tuning
 from ltood.runtime.progress import progress
 
+USUAL_KEEP = 95.0
 MAX_SAVED_BYTES = 512 << 20
 NO_TUNING_DATA = "Tuning needs data.val and data.ood_val; it never uses the test sets"
 
 
 @dataclass(frozen=True)
-class Options:
+class ScoringOptions:
     """How to evaluate.
 
     Attributes:
         detectors: Each one's config, by its label.
         tune: Whether to choose the detectors' open parameters on `val` and `ood_val`.
-        keep: The percentage of ID images that the threshold accepts.
+        keep: The percentage of known images that the threshold accepts, if the user has set it.
         save_features: Whether the run keeps its bank; with None it does if that is not too large.
     """
 
-    detectors: dict[str, Config] = field(default_factory=lambda: parse_detectors(DEFAULT))
+    detectors: dict[str, DetectorConfig] = field(default_factory=lambda: parse_detectors(DEFAULT))
     tune: bool = False
-    keep: float = 95
+    keep: float | None = None
     save_features: bool | None = None
 
     def __post_init__(self) -> None:
-        require_keep(self.keep)
+        if self.keep is not None:
+            require_keep(self.keep)
+
+    def keep_for(self, count: int) -> float:
+        """Return the `keep` of a threshold from so many images: the user's if they support it, or else what they do."""
+        if self.keep is None:
+            return min(USUAL_KEEP, math.floor(10 * most_keep(count)) / 10)
+        require_supported_keep(self.keep, count)
+        return self.keep
 
 
 @dataclass(frozen=True)
 class Scored:
-    """One detector at work on a bank. `detector` is None if it is too large to keep."""
+    """One detector at work on a bank.
+
+    Attributes:
+        saved: The content of its file, or else a sentence on why it cannot be saved.
+    """
 
     record: DetectorResults
     scores: Scores
     detector: Detector | None
+    saved: bytes | str
     evidence: Evidence | None
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """All detectors at work on a bank. `folds` are those of the cross-validation, if there was one."""
+    """All detectors at work on a bank. `skipped` and `failed` say why the others have no figures."""
 
-    protocol: Protocol
+    calibration: Calibration
     scored: dict[str, Scored]
     skipped: dict[str, str]
-    folds: np.ndarray | None
+    failed: dict[str, str]
 
 
-def score(bank: Bank, options: Options, scorer: Scorer) -> Scoring:
-    """A detector that fails is skipped with its reason, and costs the others nothing."""
+def score(
+    bank: Bank,
+    options: ScoringOptions,
+    scorer: Scorer,
+    keep: float | None = None,
+    groups: dict[str, np.ndarray] | None = None,
+) -> Scoring:
+    """Fit and measure every detector. One that does not apply, or that crashes, costs the others nothing.
+
+    `keep` and the shot `groups` are those of a run which is being extended.
+    """
     require(not options.tune or (bank.val and bank.ood_val), NO_TUNING_DATA)
     configs = options.detectors
-    folds = out_of_fold = None
-    left_out: dict[str, np.ndarray] = {}
-    if bank.provenance.probe and not (bank.val and bank.ood_val):
-        validation = CrossValidation(bank, scorer.device)
-        folds = validation.folds
-        out_of_fold = None if bank.val else validation.out_of_fold(configs, _compared_with_folds(bank))
-        left_out = {} if bank.ood_val else validation.classes_left_out(configs)
-    job = _Job(bank, options, scorer, protocol_of(bank, out_of_fold), out_of_fold, left_out)
+    calibration = calibrate(bank, scorer, configs)
+    keep = keep or options.keep_for(int(calibration.sets_threshold.sum()))
+    problems: Problems = {}
+    left_out = {} if bank.ood_val else classes_left_out(bank, scorer, configs, problems)
+    measuring = _Measuring(bank, scorer, calibration, options.tune, keep, groups or {})
     scored: dict[str, Scored] = {}
-    skipped: dict[str, str] = {}
     for label, config in (bar := progress(configs.items(), "Detectors", unit="detector")):
         bar.set_postfix_str(label, refresh=False)
-        with skipping(partial(skipped.__setitem__, label)):
-            scored[label] = job.run(label, config)
+        if label not in problems:
+            with caught(problems, label):
+                scored[label] = measuring.measure(label, config, left_out.get(label))
+    skipped = {label: str(error) for label, error in problems.items() if isinstance(error, NotApplicable)}
+    failed = {label: cause_of(error) for label, error in problems.items() if label not in skipped}
     if not scored:
-        raise InputError("No detector applies. " + " ".join(f"{label}: {why}." for label, why in skipped.items()))
-    return Scoring(job.protocol, scored, skipped, folds)
-
-
-def _compared_with_folds(bank: Bank) -> dict[str, Embedded]:
-    """The outliers whose scores are set against the cross-validated ones."""
-    roles = ("ood_val",) if bank.test else ("ood", "ood_val")
-    sets = {key: embedded for role, key, embedded in bank.items() if role in roles}
-    return sets | ({MADE_UP: bank.made_up} if bank.made_up else {})
+        causes = " ".join(f"{label}: {why}." for label, why in (failed | skipped).items())
+        raise RunError(f"Every detector failed. {causes}") if failed else InputError(f"No detector applies. {causes}")
+    return Scoring(calibration, scored, skipped, failed)
 
 
 def predicted_by_set(bank: Bank, tested: np.ndarray | None) -> dict[str, np.ndarray] | None:
-    """For each OOD set, the model's classes for the tested images and then for that set's own ID images."""
+    """Return, for each OOD set, the model's classes for the tested images and then for that set's own ID images."""
     if tested is None:
         return None
     own: dict[str, Any] = {name: predictions(embedded) for name, embedded in bank.ood.items()}
     return {name: np.concatenate([tested, own[name][embedded.labels >= 0]]) for name, embedded in bank.ood.items()}
 
 
-@dataclass(frozen=True)
-class _Job:
-    bank: Bank
-    options: Options
-    scorer: Scorer
-    protocol: Protocol
-    out_of_fold: OutOfFold | None
-    left_out: dict[str, np.ndarray]
+def code_of(detector: Detector) -> str | None:
+    """Return a digest of a plug-in detector's code, or None for one of ltood's."""
+    return next(iter(code_digests(type(detector)).values()), None)
 
-    def run(self, label: str, config: Config) -> Scored:
-        bank, scorer, protocol = self.bank, self.scorer, self.protocol
-        tuning: Tuning | None = None
-        if self.options.tune and bank.val:
-            tuning = scorer.tune(config, bank.val, bank.ood_val)
+
+@dataclass(frozen=True)
+class _Measuring:
+    bank: Bank
+    scorer: Scorer
+    calibration: Calibration
+    tune: bool
+    keep: float
+    groups: dict[str, np.ndarray]
+
+    def measure(self, label: str, config: DetectorConfig, left_out: np.ndarray | None) -> Scored:
+        """Fit one detector, and work out its figures. `left_out` are its AUROCs on classes that were left out."""
+        bank, scorer, calibration = self.bank, self.scorer, self.calibration
+        tuning: Tuning | None = scorer.tune(config, bank.val, bank.ood_val) if self.tune and bank.val else None
         start = time.perf_counter()
         detector = scorer.fit(config | (tuning["chosen"] if tuning else {}))
-        held_out = self._id_scores(label, detector, protocol.calibration)
+
+        def scores_of(key: str, embedded: Embedded) -> np.ndarray:
+            return calibration.scores(scorer, label, detector, key, embedded)
+
+        held = scores_of(HELD, calibration.held)
         scores = Scores(
-            test=held_out if protocol.tested is protocol.calibration else scorer.score(detector, protocol.tested),
-            ood={name: self._outliers(label, detector, f"ood_{name}", one) for name, one in bank.ood.items()},
-            calibration=held_out[protocol.calibrates],
-            labels=protocol.tested.labels,
+            test=held if calibration.tested is calibration.held else scores_of("test", calibration.tested),
+            ood={name: scores_of(f"ood_{name}", embedded) for name, embedded in bank.ood.items()},
+            calibration=held[calibration.sets_threshold],
+            labels=calibration.tested.labels,
             ood_labels={name: embedded.labels for name, embedded in bank.ood.items()},
-            rated=protocol.rated,
+            rated=calibration.rated,
             counts=bank.counts,
+            groups=self.groups,
         )
         seconds = time.perf_counter() - start
-        evidence = self._evidence(label, detector, scores.calibration)
+        evidence = None
+        if calibration.on != "half of test" and (bank.ood_val or left_out is not None):
+            far = auroc(scores.calibration, scores_of(MADE_UP, bank.made_up)) if bank.made_up else None
+            outliers = [scores_of(f"ood_val_{name}", one)[one.labels < 0] for name, one in bank.ood_val.items()]
+            if left_out is None:
+                evidence = evidence_on_ood_val(scores.calibration, outliers, far)
+            else:
+                evidence = evidence_on_folds(left_out, far)
         record: Any = {
             "name": detector.name,
             "params": detector.params,
             "given": {key: value for key, value in config.items() if key != "name"},
-            "tuned": self.options.tune,
+            "tuned": self.tune,
             "tuning": tuning,
             "estimate": evidence and evidence.estimate(),
             "seconds": seconds,
-            **detector_metrics(scores, bank.ood_groups, self.options.keep, predicted_by_set(bank, protocol.predicted)),
+            **detector_metrics(scores, bank.ood_groups, self.keep, predicted_by_set(bank, calibration.predicted)),
+            **({"code": code} if (code := code_of(detector)) else {}),
         }
-        size = sum(tensor.nbytes for tensor in detector.state_dict().values())
-        return Scored(record, scores, detector.cpu() if size <= MAX_SAVED_BYTES else None, evidence)
+        saved = _saved(detector, bank.model_id)
+        return Scored(record, scores, detector.cpu() if isinstance(saved, bytes) else None, saved, evidence)
 
-    def _id_scores(self, label: str, detector: Detector, embedded: Embedded) -> np.ndarray:
-        if self.out_of_fold is None:
-            return self.scorer.score(detector, embedded)
-        if label not in self.out_of_fold.scores:
-            cause = "it runs the network" if isinstance(detector, ImageDetector) else "it does not apply to every fold"
-            raise NotApplicable(f"{cause}, so cross-validation cannot set its threshold; add data.val")
-        return self.out_of_fold.scores[label]
 
-    def _outliers(self, label: str, detector: Detector, key: str, embedded: Embedded) -> np.ndarray:
-        refitted = self.out_of_fold.outlier_scores[label] if self.out_of_fold else {}
-        return refitted[key] if key in refitted else self.scorer.score(detector, embedded)
-
-    def _evidence(self, label: str, detector: Detector, known: np.ndarray) -> Evidence | None:
-        bank = self.bank
-        if self.protocol.calibrated_on == "half of test" or not (bank.ood_val or label in self.left_out):
-            return None
-        far = auroc(known, self._outliers(label, detector, MADE_UP, bank.made_up)) if bank.made_up else None
-        if not bank.ood_val:
-            return evidence_on_folds(self.left_out[label], far)
-        sets = bank.ood_val.items()
-        outliers = [self._outliers(label, detector, f"ood_val_{name}", one)[one.labels < 0] for name, one in sets]
-        return evidence_on_ood_val(known, outliers, far)
+def _saved(detector: Detector, model_id: str) -> bytes | str:
+    if sum(tensor.nbytes for tensor in detector.state_dict().values()) > MAX_SAVED_BYTES:
+        return f"The fitted {detector.name} is over {MAX_SAVED_BYTES >> 20} MB, so it is not saved"
+    try:
+        return detector_bytes(detector, model_id)
+    except InputError as error:
+        return str(error)

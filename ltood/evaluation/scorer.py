@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
@@ -13,35 +13,40 @@ from torch import Tensor
 
 from ltood.detectors import Detector, ImageDetector, NotApplicable, Training, create_detector, open_sweep
 from ltood.features.embedded import Embedded
-from ltood.features.network import Network
+from ltood.features.extractor import Extractor
 from ltood.metrics.metrics import auroc
 from ltood.results import Trial, Tuning
 
-Config = dict[str, Any]  # a detector's `name`, and the parameters that are given
+DetectorConfig = dict[str, Any]  # a detector's `name`, and the parameters that are given
+Problems = dict[str, Exception]  # by detector, what stopped it
 
 
 @contextmanager
-def skipping(on_skip: Callable[[str], object]) -> Iterator[None]:
-    """A detector that does not apply, or that fails, gives `on_skip` the reason and stops nothing else."""
+def caught(problems: Problems, label: str) -> Iterator[None]:
+    """Note what stops one detector, and let the others go on."""
     try:
         yield
-    except NotApplicable as error:
-        on_skip(str(error))
     except Exception as error:  # a plug-in may raise anything
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        on_skip(f"it failed ({cause}, in {PurePath(frame.filename).name}, line {frame.lineno})")
+        traceback.clear_frames(error.__traceback__)  # they would keep its tensors
+        problems[label] = error
+
+
+def cause_of(error: Exception) -> str:
+    """Describe a crash in one line, with the place where it happened."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split())[:200]
+    return f"{type(error).__name__}: {message}, in {PurePath(frame.filename).name}, line {frame.lineno}"
 
 
 def detector_device(device: torch.device | str) -> torch.device:
-    """Where detectors work. They need float64, which other accelerators than CUDA lack."""
+    """Return where detectors work. They need float64, which other accelerators than CUDA lack."""
     return torch.device(device if torch.device(device).type == "cuda" else "cpu")
 
 
 class Scorer:
-    """All detectors that it fits share one `Training`, and so its statistics.
+    """Fits detectors to one training set, and scores other sets with them. The detectors share its statistics.
 
-    `network` is needed only by the detectors that run it themselves.
+    `extractor` is needed only by the detectors that run the network themselves.
     """
 
     def __init__(
@@ -49,43 +54,43 @@ class Scorer:
         train: Embedded,
         weight: Tensor | None,
         bias: Tensor | None,
-        network: Network | None = None,
+        extractor: Extractor | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
         self.train = train
-        self.network = network
+        self.extractor = extractor
         self.device = detector_device(device)
         outputs = {name: values.to(self.device) for name, values in train.outputs.items()}
         self.training = Training(outputs, train.labels, weight, bias)
 
-    def fit(self, config: Config) -> Detector:
+    def fit(self, config: DetectorConfig) -> Detector:
         detector = create_detector(**config)
-        if isinstance(detector, ImageDetector) and self.network and self.train.images:
-            batches = self.network.batches(self.train.images, f"Fitting {detector.name} to")
-            return detector.fit_images(self.network.model, batches, torch.from_numpy(self.train.labels))
+        if isinstance(detector, ImageDetector) and self.extractor and self.train.images:
+            batches = self.extractor.batches(self.train.images, f"Fitting {detector.name} to")
+            return detector.fit_images(self.extractor.model, batches, torch.from_numpy(self.train.labels))
         return detector.fit_on(self.training)
 
     def score(self, detector: Detector, embedded: Embedded) -> np.ndarray:
         if not isinstance(detector, ImageDetector):
             return detector.score(**embedded.outputs).numpy()
-        if not (self.network and embedded.images):
+        if not (self.extractor and embedded.images):
             raise NotApplicable("it needs the network and the images, not only their features")
-        batches = self.network.batches(embedded.images, f"{detector.name} on")
-        scores = torch.cat([detector.score_images(self.network.model, batch) for batch in batches]).cpu()
+        batches = self.extractor.batches(embedded.images, f"{detector.name} on")
+        scores = torch.cat([detector.score_images(self.extractor.model, batch) for batch in batches]).cpu()
         if not scores.isfinite().all():
             raise NotApplicable("its scores overflow on this model")
         return scores.numpy()
 
     def outlier_scores(self, detector: Detector, embedded: Embedded) -> np.ndarray:
-        """Of the images that do not count as ID."""
+        """Return the scores of the images that do not count as ID."""
         return self.score(detector, embedded)[embedded.labels < 0]
 
     def mean_auroc(self, detector: Detector, known: Embedded, outliers: Iterable[Embedded]) -> float:
         id_scores = self.score(detector, known)
         return float(np.mean([auroc(id_scores, self.outlier_scores(detector, embedded)) for embedded in outliers]))
 
-    def tune(self, config: Config, val: Embedded, ood_val: dict[str, Embedded]) -> Tuning | None:
-        """A search over the parameters that `config` leaves open. It is handed no test data, so it can see none."""
+    def tune(self, config: DetectorConfig, val: Embedded, ood_val: dict[str, Embedded]) -> Tuning | None:
+        """Search the parameters that `config` leaves open. It is handed no test data, so it can see none."""
         sweep = open_sweep(config)
         grid = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
         tried: list[Trial] = []

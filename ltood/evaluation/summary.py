@@ -1,6 +1,5 @@
 """From a scored bank to the results, which every table and chart is drawn from."""
 
-import json
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,23 +7,24 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
-import torch
 
-from ltood.data.duplicates.identity import content_id
-from ltood.data.images import digest
+from ltood import __version__
+from ltood.data.splitting.folds import FOLDS
 from ltood.data.splitting.longtail import GROUPS, shot_groups
 from ltood.detectors import PAPER_SIX
 from ltood.evaluation import default_detector
+from ltood.evaluation.calibration import Calibration
 from ltood.evaluation.mistakes import worst_mistakes
-from ltood.evaluation.protocol import Protocol
-from ltood.evaluation.score import Options, Scoring, score
+from ltood.evaluation.score import USUAL_KEEP, Scoring, ScoringOptions, score
 from ltood.evaluation.scorer import Scorer
 from ltood.features.bank import Bank, data_id
-from ltood.features.network import Network
+from ltood.features.embedded import Embedded
 from ltood.metrics import metrics
 from ltood.metrics.geometry import geometry
+from ltood.metrics.thresholds import group_names
 from ltood.provenance import Cost
 from ltood.results import FORMAT, Best, DataRecord, DetectorResults, Results, les
+from ltood.settings import recipe_of
 
 UNKNOWN_COST: Cost = {"train_seconds": None, "devices": None, "device_name": None}
 _MANY_COPIES = 0.1  # of a set
@@ -39,25 +39,22 @@ class Evaluation:
     mistakes: dict[str, Any] | None
 
 
-def evaluate_bank(
-    bank: Bank, options: Options, name: str, network: Network | None = None, device: torch.device | str = "cpu"
-) -> Evaluation:
-    """Score a bank and put its results together. `network` is for the detectors that run it themselves."""
+def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer) -> Evaluation:
+    """Score a bank, and put its results together."""
     origin = bank.provenance
     if own := origin.own_detector:
         options = replace(options, detectors=options.detectors | {own: options.detectors.get(own, {"name": own})})
-    scorer = Scorer(bank.train, bank.weight, bank.bias, network, device)
     scoring = score(bank, options, scorer)
-    protocol = scoring.protocol
+    calibration = scoring.calibration
     records = {label: scored.record for label, scored in scoring.scored.items()}
     evidence = {label: scored.evidence for label, scored in scoring.scored.items() if scored.evidence}
-    savable = [label for label, scored in scoring.scored.items() if scored.detector is not None]
-    default, reason = default_detector.choose(savable or list(records), evidence, is_frozen=origin.probe is not None)
-    best = best_of(records)
-    accuracy = _accuracy(bank, protocol)
-    warnings = _warnings(bank, protocol, accuracy["all"], options.keep)
+    saved = [label for label, scored in scoring.scored.items() if scored.detector is not None]
+    default, reason = default_detector.choose(saved or list(records), evidence, is_frozen=origin.probe is not None)
+    best = best_of(records, scoring.failed)
+    accuracy = _accuracy(bank, calibration.predicted, calibration.tested)
+    warnings = _warnings(bank, calibration, accuracy["all"], options)
 
-    def diagnostic(what: str, compute: Callable[[], Any]) -> Any:
+    def diagnostic(what: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
         try:
             return compute()
         except Exception as error:  # whatever it is, it must cost no result
@@ -65,6 +62,9 @@ def evaluate_bank(
             return None
 
     ridges = {k: records[k]["params"]["ridge"] for k in PAPER_SIX if k in records and "ridge" in records[k]["params"]}
+    by_class = None
+    if calibration.predicted is not None:
+        by_class = metrics.class_results(calibration.predicted, calibration.tested.labels, bank.num_classes)
     results: Results = {
         "format": FORMAT,
         "name": name,
@@ -77,7 +77,7 @@ def evaluate_bank(
         "progress": origin.progress,
         "evidence": origin.evidence,
         "accuracy": accuracy,
-        "by_class": _by_class(bank, protocol),
+        "by_class": by_class,
         "cost": origin.cost or UNKNOWN_COST,
         "les": les(best["auroc"] if best else None, origin.cost),
         "best": best,
@@ -85,21 +85,22 @@ def evaluate_bank(
         "default_reason": reason,
         "verdict": verdict_of(records),
         "own_detector": origin.own_detector,
-        "calibration": {"on": protocol.calibrated_on, "images": int(protocol.calibrates.sum())},
+        "calibration": {"on": calibration.on, "images": int(calibration.sets_threshold.sum())},
         "detectors": records,
         "skipped": scoring.skipped,
+        "failed": scoring.failed,
         "warnings": warnings,
-        "data": _data_record(bank, protocol),
+        "data": _data_record(bank, calibration),
         "geometry": diagnostic("The geometry diagnostics", lambda: geometry(scorer.training, bank.num_classes, ridges)),
         "history": origin.history,
         "versions": versions(),
     }
-    if "mirrored" in protocol.tested.outputs:
-        alone = protocol.tested.outputs["logits"].argmax(1).numpy()
-        results["accuracy_without_mirror"] = _accuracy(bank, replace(protocol, predicted=alone))
+    if "mirrored" in calibration.tested.outputs:
+        alone = calibration.tested.outputs["logits"].argmax(1).numpy()
+        results["accuracy_without_mirror"] = _accuracy(bank, alone, calibration.tested)
     scores, threshold = scoring.scored[default].scores, records[default]["threshold"]["value"]
     mistakes = diagnostic(
-        "The mistakes' thumbnails", lambda: worst_mistakes(bank, protocol.tested, default, scores, threshold)
+        "The mistakes' thumbnails", lambda: worst_mistakes(bank, calibration.tested, default, scores, threshold)
     )
     return Evaluation(results, scoring, mistakes)
 
@@ -108,49 +109,40 @@ def _mean_aurocs(records: dict[str, DetectorResults]) -> dict[str, float]:
     return {label: mean["auroc"] for label, record in records.items() if (mean := record["mean"])}
 
 
-def best_of(records: dict[str, DetectorResults]) -> Best | None:
-    """The best of the paper's six scores, which LES is about."""
+def best_of(records: dict[str, DetectorResults], failed: dict[str, str]) -> Best | None:
+    """Return the best of the paper's six scores, which LES is about. If one has crashed, the best is not known."""
+    if failed.keys() & set(PAPER_SIX):
+        return None
     aurocs = _mean_aurocs(records)
     label = max((label for label in PAPER_SIX if label in aurocs), key=aurocs.__getitem__, default=None)
     return None if label is None else {"detector": label, "auroc": aurocs[label]}
 
 
 def verdict_of(records: dict[str, DetectorResults]) -> str | None:
+    """Return the sentence that every view shows first if no detector is of use."""
     if measured := _mean_aurocs(records):
         return default_detector.verdict(measured, "on the OOD sets")
-    estimates = {label: estimate["auroc"] for label, record in records.items() if (estimate := record["estimate"])}
-    return default_detector.verdict(estimates, "that could be estimated")
-
-
-def _was_trained_on_other_images(bank: Bank) -> bool:
-    train, remembered = bank.train, bank.provenance.train_fingerprint
-    if remembered is None or train.images is None:
-        return False
-    return remembered != content_id(train.digests, train.labels) and remembered != train.images.fingerprint()
+    estimates = {label: estimate for label, record in records.items() if (estimate := record["estimate"])}
+    # The best of several estimates is flattered by about one standard error.
+    errors = [one["spread"] / (1 if one["on"] == "ood_val" else FOLDS**0.5) for one in estimates.values()]
+    aurocs = {label: estimate["auroc"] for label, estimate in estimates.items()}
+    return default_detector.verdict(aurocs, "that could be estimated", min(errors, default=0.0))
 
 
 def _recipe(bank: Bank) -> str:
-    """The data's id tells training sets apart, except where the model was trained on another one."""
+    """Return what seeds share. The data's id tells training sets apart, unless the model was trained on another."""
     recipe = bank.provenance.recipe or bank.model_id
-    if _was_trained_on_other_images(bank):
-        return digest(json.dumps([recipe, bank.provenance.train_fingerprint]).encode()).hex()
-    return recipe
+    return recipe if bank.is_own_train else recipe_of({recipe: bank.provenance.train_fingerprint})
 
 
-def _accuracy(bank: Bank, protocol: Protocol) -> dict[str, float | None]:
-    if protocol.predicted is None:
+def _accuracy(bank: Bank, predicted: np.ndarray | None, tested: Embedded) -> dict[str, float | None]:
+    if predicted is None:
         return dict.fromkeys(("all", *GROUPS))
-    return metrics.accuracy(protocol.predicted, protocol.tested.labels, shot_groups(bank.counts))
+    return metrics.accuracy(predicted, tested.labels, shot_groups(bank.counts))
 
 
-def _by_class(bank: Bank, protocol: Protocol) -> Any:
-    if protocol.predicted is None:
-        return None
-    return metrics.class_results(protocol.predicted, protocol.tested.labels, bank.num_classes)
-
-
-def _data_record(bank: Bank, protocol: Protocol) -> DataRecord:
-    sizes = {key: len(embedded) for key, embedded in bank.by_key().items()} | {"test": len(protocol.tested)}
+def _data_record(bank: Bank, calibration: Calibration) -> DataRecord:
+    sizes = {key: len(embedded) for key, embedded in bank.by_key().items()} | {"test": len(calibration.tested)}
     return {
         "name": bank.name,
         "id": data_id(bank.fingerprints),
@@ -159,46 +151,43 @@ def _data_record(bank: Bank, protocol: Protocol) -> DataRecord:
         "fingerprints": bank.fingerprints,
         "sizes": sizes | ({"made_up": len(bank.made_up)} if bank.made_up else {}),
         "left_out": bank.left_out,
-        "tested_on": protocol.tested_on,
+        "tested_on": calibration.tested_on,
         "classes": bank.classes,
         "class_counts": bank.counts.tolist(),
+        "shot_groups": group_names(shot_groups(bank.counts)),
         "ood_groups": bank.ood_groups,
     }
 
 
-def _warnings(bank: Bank, protocol: Protocol, accuracy: float | None, keep: float) -> list[str]:
+def _warnings(bank: Bank, calibration: Calibration, accuracy: float | None, options: ScoringOptions) -> list[str]:
     found = []
-    chance = 100 / len(np.unique(protocol.tested.labels))
+    chance = 100 / len(np.unique(calibration.tested.labels))
     if accuracy is not None and accuracy < chance + min(chance, (100 - chance) / 5):
         found.append(
             f"Accuracy is {accuracy:.1f}%, near chance ({chance:.1f}%). Likely causes: wrong labels, too little "
             "training, or a model of another data set."
         )
-    if _was_trained_on_other_images(bank):
-        found.append("The detectors were fitted to other training images than the model was trained on.")
     for key, embedded in bank.by_key().items():
         copies = sum(bank.left_out.get(key, {}).values())
         if (share := copies / (copies + len(embedded))) >= _MANY_COPIES:
             found.append(f"{share:.0%} of {key} was copies of other sets' images. Check that it is the set you meant.")
-    unchecked = np.setdiff1d(np.flatnonzero(bank.counts), protocol.tested.labels).tolist()
-    if unchecked and protocol.tested_on in ("cross-validation", "part of train"):
-        names = ", ".join(bank.classes[label] if bank.classes else str(label) for label in unchecked[:10])
+    unmeasured = np.setdiff1d(np.flatnonzero(bank.counts), calibration.tested.labels).tolist()
+    if unmeasured and calibration.tested_on in ("cross-validation", "part of train"):
+        names = ", ".join(bank.classes[label] if bank.classes else str(label) for label in unmeasured[:10])
         found.append(
-            f"No image could be held out of {len(unchecked)} of the classes ({names}), as each has one image, series "
-            "or group. No figure covers them, and their new images may be rejected far more often."
+            f"The figures are those of {np.count_nonzero(bank.counts) - len(unmeasured)} classes. The other "
+            f"{len(unmeasured)} ({names}) have no second independent image to measure on; add some."
         )
-    count = int(protocol.calibrates.sum())
-    if count / (count + 1) < keep / 100:
-        found.append(
-            f"The threshold accepts all {count} calibration images. That keeps about {100 * count / (count + 1):.0f}% "
-            f"of new ID images; keeping {keep:g}% takes {np.ceil(keep / (100 - keep)):.0f} calibration images."
-        )
+    count = int(calibration.sets_threshold.sum())
+    if options.keep is None and (keep := options.keep_for(count)) < USUAL_KEEP:
+        found.append(f"The threshold keeps {keep:g}% of known images, the most that {count} held-out ones can promise.")
     return found
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("ltood", "torch", "lightning", "timm", "numpy", "pillow"):
+    """Return the versions of Python and of the packages that can move a figure."""
+    found = {"python": platform.python_version(), "ltood": __version__}
+    for package in ("torch", "lightning", "timm", "numpy", "pillow"):
         try:
             found[package] = version(package)
         except PackageNotFoundError:

@@ -28,6 +28,9 @@ class Bank(Sets[Embedded]):
         identified_by: What those digests are of.
         format1_id: What format 1 called these sets, if none of them has lost a copy.
         held_out: Whether ltood took `val` from the training source.
+        is_own_train: Whether `train` is what the model was trained on, as far as it remembers.
+        has_feature_digests: Whether the file had no identities, so that its digests are those of the features.
+        folds: For cross-validation, each training image's fold. None if there can be none.
     """
 
     name: str
@@ -43,19 +46,25 @@ class Bank(Sets[Embedded]):
     identified_by: str = BY_PIXELS
     format1_id: str | None = None
     held_out: bool = False
+    is_own_train: bool = True
+    has_feature_digests: bool = False
+    folds: np.ndarray | None = None
 
     @property
     def counts(self) -> np.ndarray:
+        """How many images of each class the model was trained on. Where it does not remember, `train` says."""
+        if self.provenance.class_counts:
+            return np.array(self.provenance.class_counts)
         return np.bincount(self.train.labels, minlength=self.num_classes)
 
     def ranked_sets(self) -> dict[str, Embedded]:
-        """The sets that two runs must share to be ranked together. With no `test`, `val` stands in for it."""
+        """Return the sets that two runs must share to be ranked together. With no `test`, `val` stands in for it."""
         tested = self.test or self.val
         named = {"train": self.train} | ({"test": tested} if tested else {})
         return named | {f"ood_{name}": embedded for name, embedded in self.ood.items()}
 
 
 def data_id(fingerprints: dict[str, str]) -> str:
-    """One short digest of the sets' own."""
+    """Return one short digest of the sets' own."""
     order = sorted(fingerprints, key=lambda key: (key != "train", key != "test", key))
     return digest(json.dumps({key: fingerprints[key] for key in order}).encode()).hex()[:12]

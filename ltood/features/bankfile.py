@@ -17,6 +17,7 @@ from ltood.data.classes.numbering import MAX_CLASSES
 from ltood.data.duplicates.identity import UNKNOWN, as_number
 from ltood.data.duplicates.roles import without_copies
 from ltood.data.images import digest
+from ltood.data.splitting import format2
 from ltood.errors import InputError, require, unknown
 from ltood.features.bank import BY_LABELS, MADE_UP, Bank, data_id
 from ltood.features.embedded import Embedded
@@ -25,15 +26,16 @@ from ltood.provenance import Provenance
 from ltood.results import FORMAT
 
 Arrays = dict[str, np.ndarray]
-_PARTS = "|".join([*Output._fields, "id_labels", "labels", "digests", "groups"])
-_KEY = re.compile(rf"(?P<set>train|val|test|{MADE_UP}|ood_val_.+?|ood_.+?)_(?P<part>{_PARTS})")
+_PARTS = (*Output._fields, "id_labels", "labels", "digests", "groups")
+_SET = re.compile(rf"(train|val|test|{MADE_UP}|ood_.+)_features")
 _RECORDED = (
     "name", "classes", "ood_groups", "model_id", "fingerprints", "identified_by", "format1_id", "held_out", "left_out",
+    "is_own_train",
 )  # fmt: skip
 
 
 def _arrays_of(bank: Bank) -> Arrays:
-    """The logits are left out where the head gives them again."""
+    """Return the file's arrays. The logits are left out where the head gives them again."""
     arrays: Arrays = {}
     if bank.weight is not None and bank.bias is not None:
         arrays = {"weight": bank.weight.numpy(), "bias": bank.bias.numpy()}
@@ -45,11 +47,11 @@ def _arrays_of(bank: Bank) -> Arrays:
         arrays[f"{key}_digests"] = embedded.digests
         if embedded.groups is not None:
             arrays[f"{key}_groups"] = embedded.groups
-    return arrays
+    return arrays | ({} if bank.folds is None else {"folds": bank.folds})
 
 
 def size_of(bank: Bank) -> int:
-    """The bytes that its file would take."""
+    """Return the bytes that its file would take."""
     return sum(array.nbytes for array in _arrays_of(bank).values())
 
 
@@ -61,8 +63,8 @@ def save_bank(bank: Bank, path: Path) -> None:
         np.savez(file, **arrays, ltood=json.dumps(about | {"ood": list(bank.ood)}))
 
 
-def load_bank(path: Path, keep_copies: bool = False) -> Bank:
-    """With `keep_copies`, a bank that does not come from format 2 keeps the images that stand in two roles."""
+def load_bank(path: Path) -> Bank:
+    """Read a bank of any format, or of another framework, and leave out the images that stand in two roles."""
     try:
         require(path.is_file(), "no such file")
         require(zipfile.is_zipfile(path), "it is not a whole .npz file")
@@ -72,13 +74,13 @@ def load_bank(path: Path, keep_copies: bool = False) -> Bank:
         require(not about or about["format"] <= FORMAT, f"it has format {about and about['format']}; upgrade ltood")
         bank = _assemble(arrays, path.stem, about.get("ood", []) if about else [])
         if about is None:
-            bank = replace(bank, provenance=Provenance(path.stem, str(path)), model_id=_content_id(arrays))
+            bank = replace(bank, provenance=Provenance(path.stem, str(path)), model_id=_content_id(arrays), folds=None)
             bank = _identified_by_labels(bank)
         elif about["format"] == 1:
             bank = _from_format1(bank, about, _content_id(arrays))
         else:
             bank = _as_recorded(bank, about, _content_id(arrays))
-        return bank if keep_copies else _without_copies(bank)
+        return _without_copies(replace(bank, has_feature_digests="train_digests" not in arrays))
     except (ValueError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -92,25 +94,34 @@ def _content_id(arrays: Arrays) -> str:
 
 
 def _identified_by_labels(bank: Bank) -> Bank:
-    """Features differ from model to model, so only the labels can show that two banks are of the same images."""
+    """Identify the sets by their labels: features differ from model to model, and nothing else is known."""
     fingerprints = {key: digest(embedded.labels.tobytes()).hex() for key, embedded in bank.ranked_sets().items()}
     return replace(bank, fingerprints=fingerprints, identified_by=BY_LABELS, format1_id=data_id(fingerprints))
 
 
 def _as_recorded(bank: Bank, about: dict[str, Any], content: str) -> Bank:
-    bank = replace(bank, **{name: about[name] for name in _RECORDED}, provenance=Provenance(**about["provenance"]))
+    recorded = {name: about[name] for name in _RECORDED if name in about}
+    bank = replace(bank, **recorded, provenance=Provenance(**about["provenance"]))
     if content == about["content"]:
-        return bank
+        return _from_format2(bank) if about["format"] == 2 else bank
     # Somebody has changed its arrays, such as its head, so it is no longer the model that ltood recorded.
     provenance = Provenance(bank.provenance.method + " (changed)", classes=bank.classes)
-    bank = replace(bank, model_id=content, provenance=provenance)
+    bank = replace(bank, model_id=content, provenance=provenance, folds=None)
     for embedded in bank.by_key().values():
         embedded.outputs.pop("mirrored", None)  # they are the old head's
     return bank if bank.fingerprints.keys() == bank.ranked_sets().keys() else _identified_by_labels(bank)
 
 
+def _from_format2(bank: Bank) -> Bank:
+    """Add the folds of a frozen backbone's own training images, which format 2 drew anew each time."""
+    train = bank.train
+    if bank.provenance.probe is None:
+        return bank
+    return replace(bank, folds=format2.assign_folds(train.features.numpy(), train.labels, train.groups))
+
+
 def _from_format1(bank: Bank, about: dict[str, Any], content: str) -> Bank:
-    """Format 1 kept no digests, but it listed the copies of training images that it had found."""
+    """Mark the copies of training images. Format 1 kept no digests, but it listed the copies that it had found."""
     for role, copies in about["copies"].items():
         getattr(bank, role).digests[copies] = bank.train.digests.max()
     data = about["data"]
@@ -156,7 +167,7 @@ def _labels(key: str, arrays: Arrays, count: int) -> np.ndarray:
 
 
 def _feature_digests(features: Tensor) -> np.ndarray:
-    """Equal features stand for equal images, except where a network has given all zeros."""
+    """Return identities for a bank that has none. Equal features stand for equal images, unless they are all zero."""
     return np.array([as_number(digest(row.tobytes())) if row.any() else UNKNOWN for row in features.numpy()])
 
 
@@ -176,12 +187,13 @@ def _embedded(key: str, arrays: Arrays, width: int | None) -> Embedded:
 
 
 def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
-    """`ood_names` are known to be OOD test sets, even if they begin with `val`."""
-    keys: dict[str, None] = {}
+    """Check the arrays and make a bank of them. `ood_names` are test sets, even if they begin with `val`."""
+    keys = [match[1] for key in arrays if (match := _SET.fullmatch(key))]
+    known = {"weight", "bias", "folds", *(f"{key}_{part}" for key in keys for part in _PARTS)}
     for key in arrays:
-        if match := _KEY.fullmatch(key):
-            keys[match["set"]] = None
-        elif key not in ("weight", "bias"):
+        if key not in known:
+            role = key.rpartition("_")[0]
+            require(role not in ("train", "val", "test") or role in keys, f"it has no {role}_features")
             usual = [f"{role}_{part}" for role in ("train", "val", "test") for part in ("features", "labels")]
             raise unknown("array", key, [*usual, "ood_NAME_features", "ood_val_NAME_features", "weight", "bias"])
     train = _embedded("train", arrays, None)
@@ -214,6 +226,5 @@ def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
         elif key.startswith("ood_"):
             ood[key.removeprefix("ood_")] = embedded
     roles: dict[str, Any] = {role: sets.get(role) for role in ("val", "test", MADE_UP)}
-    return Bank(
-        train=train, **roles, ood=ood, ood_val=ood_val, name=name, num_classes=num_classes, weight=weight, bias=bias
-    )
+    roles |= {"train": train, "ood": ood, "ood_val": ood_val}
+    return Bank(**roles, name=name, num_classes=num_classes, weight=weight, bias=bias, folds=arrays.get("folds"))

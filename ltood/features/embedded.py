@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +40,7 @@ class Embedded:
     def name(self, index: int) -> str:
         return self.images.name(index) if self.images else f"row {index}"
 
-    def take(self, which: Any) -> "Embedded":
+    def take(self, which: np.ndarray | slice) -> "Embedded":
         rows = np.arange(len(self))[which]
         outputs = {name: values[torch.from_numpy(rows)] for name, values in self.outputs.items()}
         images = None if self.images is None else self.images.take(rows)
@@ -50,7 +49,7 @@ class Embedded:
 
 
 def joined(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The rows of several batches' outputs, one after another. Empty parts are passed over."""
+    """Return the rows of several batches' outputs, one after another. Empty parts are passed over."""
     parts = [part for part in parts if part]
     if len(parts) < 2:
         return parts[0] if parts else {}

@@ -9,8 +9,23 @@ from ltood.methods.baselines.logitnorm import LogitNorm
 from ltood.methods.baselines.oe import OE
 from ltood.methods.baselines.pascl import PASCL
 from ltood.methods.baselines.patt import PATT
+from ltood.methods.exposed import ExposedMethod
 from ltood.methods.frozen import Frozen
 from ltood.methods.pc_erm import PCERM
 from ltood.methods.rotmix import RotMix
 
-__all__ = ["COCL", "EAT", "GODIN", "OE", "PASCL", "PATT", "PCERM", "AdaptOD", "Frozen", "LogitNorm", "Method", "RotMix"]
+__all__ = [
+    "COCL",
+    "EAT",
+    "GODIN",
+    "OE",
+    "PASCL",
+    "PATT",
+    "PCERM",
+    "AdaptOD",
+    "ExposedMethod",
+    "Frozen",
+    "LogitNorm",
+    "Method",
+    "RotMix",
+]

@@ -25,5 +25,5 @@ class ExposedMethod(Method):
         return super().title if self.uses_aux else f"{super().title}_no_oe"
 
     def exposed(self, views: int, outliers: int) -> Needs:
-        """So many views of each image, and so many outliers for each unless `use_aux` is false."""
+        """Return a need for so many views of each image, and for so many outliers unless `use_aux` is false."""
         return Needs(views, outliers if self.uses_aux else 0)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
 from ltood.data.loading.loaders import Needs
@@ -57,7 +57,7 @@ class Timetable:
         return bisect.bisect_right(self.starts, step) - 1
 
     def place(self, step: int) -> tuple[int, int]:
-        """How many steps of its stage come before `step`, and how many that stage has."""
+        """Return how many steps of its stage come before `step`, and how many that stage has."""
         index = self.index_at(step)
         end = [*self.starts, self.steps][index + 1]
         return step - self.starts[index], max(end - self.starts[index], 1)
@@ -66,10 +66,10 @@ class Timetable:
 class EnterStages(Callback):
     """When a stage starts, clears the optimiser's state and freezes what the stage does not train."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.current: int | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: object, batch_idx: int) -> None:
         timetable: Timetable = pl_module.timetable
         index = timetable.index_at(trainer.global_step)
         if index == self.current:
@@ -94,7 +94,7 @@ class EnterStages(Callback):
 class SeedEachStep(Callback):
     """Gives each step a random stream of its own, so that neither a resume nor a validation changes the weights."""
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: object, batch_idx: int) -> None:
         place = [pl_module.seed, trainer.current_epoch, batch_idx, trainer.global_rank]
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)

@@ -12,7 +12,7 @@ from ltood.metrics.thresholds import Scores
 def detector_metrics(
     scores: Scores, ood_groups: dict[str, str], keep: float, predicted: dict[str, np.ndarray] | None = None
 ) -> dict[str, Any]:
-    """The `mean`, `sets`, `ood_groups`, `shots` and `threshold` of its results.
+    """Return the `mean`, `sets`, `ood_groups`, `shots` and `threshold` of its results.
 
     `predicted` has, for each OOD set, the model's classes for the ID side of that set. With it there is OSCR too.
     """
@@ -32,6 +32,7 @@ def detector_metrics(
 
 
 def averaged(sets: dict[str, Any], ood_groups: dict[str, str]) -> dict[str, Any]:
+    """Return the OOD sets' figures with their mean, and with the mean of each group."""
     groups = {
         group: metrics.average(row for name, row in sets.items() if ood_groups.get(name) == group)
         for group in dict.fromkeys(ood_groups.values())

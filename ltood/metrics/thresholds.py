@@ -36,7 +36,7 @@ def require_supported_keep(keep: float, count: int) -> None:
 
 
 def threshold_for(held_out: np.ndarray, keep: float) -> float:
-    """Images that score above this are rejected.
+    """Return the score above which an image is rejected.
 
     Of n held-out scores it is the ceil((n + 1) keep)-th smallest, so that a new ID image is kept with
     at least that chance. With too few images for that, it is their largest.
@@ -49,7 +49,7 @@ def threshold_for(held_out: np.ndarray, keep: float) -> float:
 
 
 def p_values(sorted_held_out: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """`(1 + held-out scores that are at least as high) / (n + 1)`. For a new ID image it is at most p with chance p.
+    """Return `(1 + held-out scores that are at least as high) / (n + 1)`. It is at most p with chance p.
 
     >>> p_values(np.array([1.0, 2, 3]), np.array([0.0, 3, 9])).tolist()
     [1.0, 0.5, 0.25]
@@ -59,10 +59,15 @@ def p_values(sorted_held_out: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def calibration_half(labels: np.ndarray) -> np.ndarray:
-    """A mask of every other test image, class by class. It stands in where there is no `val`."""
+    """Return a mask of every other test image, class by class. It stands in where there is no `val`."""
     mask = np.zeros(len(labels), dtype=bool)
     mask[np.argsort(labels, kind="stable")[::2]] = True
     return mask
+
+
+def group_names(groups: dict[str, np.ndarray]) -> list[str]:
+    """Return the name of each class's group, from the groups' masks."""
+    return np.select(list(groups.values()), list(groups), "").tolist()
 
 
 @dataclass
@@ -82,7 +87,7 @@ class Scores:
         self.groups = self.groups or shot_groups(self.counts)
 
     def sides(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For one OOD set: the ID scores, their labels, and the OOD scores."""
+        """Return, for one OOD set, the ID scores, their labels, and the OOD scores."""
         moved, scores = self.ood_labels[name] >= 0, self.ood[name]
         labels = np.concatenate([self.labels, self.ood_labels[name][moved]])
         return np.concatenate([self.test, scores[moved]]), labels, scores[~moved]
@@ -91,7 +96,7 @@ class Scores:
         return {name: scores[self.ood_labels[name] < 0] for name, scores in self.ood.items()}
 
     def rejected_by_class(self, threshold: float) -> list[RejectedClass]:
-        """For each class that has rated test images, the share of them above the threshold."""
+        """Return, for each class that has rated test images, the share of them above the threshold."""
         labels = self.labels[self.rated]
         images, rejected = np.bincount(labels), np.bincount(labels, self.test[self.rated] > threshold)
         return [

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ltood.code_digest import code_digests
 from ltood.data.preprocessing import Preprocessing
+from ltood.data.splitting.format2 import Fingerprint
+from ltood.data.splitting.make import Request
+from ltood.data.splitting.record import Record, Remembered
 from ltood.errors import InputError
 from ltood.models import backbones
 from ltood.models.heads import HEADS, LinearHead
@@ -46,6 +50,7 @@ class Architecture:
     head_args: dict[str, Any] = field(default_factory=dict)
     feature_length: float | None = None  # every feature vector is scaled to this length before the head
     mirror: bool = False  # whether the class is predicted from the image and its mirror
+    code: dict[str, str] = field(default_factory=dict)  # digests of the user's own functions and classes in it
 
 
 class Classifier(nn.Module):
@@ -86,7 +91,7 @@ class Classifier(nn.Module):
 
     @classmethod
     def build(cls, architecture: Architecture, preprocessing: Preprocessing, pretrained: bool = False) -> "Classifier":
-        """A new model. Its own `architecture` is complete: enough to build it again with no download.
+        """Build a new model. Its own `architecture` is complete: enough to build it again with no download.
 
         Example:
             >>> Classifier.build(Architecture("resnet32", num_classes=100), Preprocessing(32)).head.width
@@ -99,7 +104,7 @@ class Classifier(nn.Module):
 
     @classmethod
     def around(cls, backbone: nn.Module, architecture: Architecture, preprocessing: Preprocessing) -> "Classifier":
-        """A model with a new head, on a backbone that is already built as `architecture` says."""
+        """Build a model with a new head, on a backbone that is already built as `architecture` says."""
         width = backbones.feature_width(backbone, preprocessing.size)
         head = HEADS[architecture.head](width, architecture.num_classes, **architecture.head_args)
         midlevel = listed_midlevel(backbone) or find_midlevel(backbone, preprocessing.size)
@@ -124,7 +129,7 @@ class Classifier(nn.Module):
         return self.architecture is not None and self.architecture.mirror
 
     def embed(self, images: Tensor) -> Tensor:
-        """The features (N, d) alone, of images of any size that the backbone takes."""
+        """Return the features (N, d) alone, of images of any size that the backbone takes."""
         x = images if images.is_floating_point() else images / 255
         features = self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
         if self.architecture and self.architecture.feature_length:
@@ -142,7 +147,7 @@ class Classifier(nn.Module):
         pooled: list[Tensor | None] = [None]
         channels_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
 
-        def keep(layer: nn.Module, inputs: Any, maps: Any) -> None:
+        def keep(layer: nn.Module, inputs: object, maps: object) -> None:
             pooled.append(pool_midlevel(maps, channels_last))
 
         with self.backbone.get_submodule(self.midlevel).register_forward_hook(keep):
@@ -150,7 +155,7 @@ class Classifier(nn.Module):
         return self.from_features(features, pooled[-1])
 
     def look(self, images: Tensor) -> Output:
-        """As a call, plus `mirrored` if the model predicts from two views. All other outputs are of the image alone."""
+        """Run `forward`, and add the mirror-averaged logits if the model predicts from two views."""
         output = self(images)
         if not self.mirrors:
             return output
@@ -160,8 +165,17 @@ class Classifier(nn.Module):
         """Run the head alone, on features (N, d) that `forward` or `embed` gave."""
         return Output(features, self.head.logits(features), midlevel, self.head.outlier_score(features))
 
+    def own_code(self, factory: object = None) -> dict[str, str]:
+        """Return digests of the user's code in this network, as it is now. `factory` is what built the backbone."""
+        factory = factory or (self.architecture and backbones.registered_factory(self.architecture.backbone))
+        return code_digests(factory, *dict.fromkeys(type(module) for module in self.modules()))
+
+    def data_request(self, continues: bool = False) -> Request:
+        """Return what this trained model asks of the data. With `continues`, only its own training images will do."""
+        return request_of(self.provenance, self.num_classes, self.preprocessing, continues)
+
     def summary(self) -> str:
-        """The model in one line, for people."""
+        """Describe the model in one line, for people."""
         network = "a network of your own"
         head = "linear"
         if architecture := self.architecture:
@@ -175,9 +189,19 @@ class Classifier(nn.Module):
         return f"{network}, {self.head.width} features, {self.num_classes} classes, {head}; {self.preprocessing}"
 
     def describe(self) -> dict[str, Any]:
-        """Everything but the weights, as plain values."""
+        """Return everything but the weights, as plain values."""
         return {
             "architecture": asdict(self.architecture) if self.architecture else None,
             "preprocessing": asdict(self.preprocessing),
             "provenance": asdict(self.provenance),
         }
+
+
+def request_of(origin: Provenance, num_classes: int, preprocessing: Preprocessing, continues: bool) -> Request:
+    """Return what a trained model asks of the data: the split that it was made with, and never a new one."""
+    record: Remembered | None = None
+    if origin.record:
+        record = Record(origin.record, origin.held_out)
+    elif origin.train_fingerprint:
+        record = Fingerprint(origin.train_fingerprint, origin.held_out)
+    return Request(num_classes, origin.classes, preprocessing, None, False, origin.trained_outliers, record, continues)

@@ -1,8 +1,12 @@
 """Heads: from features to class logits, and to a method's own outlier score."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ltood.errors import require
 
 TURNS = 4  # quarter turns, the upright image included
 
@@ -26,7 +30,7 @@ class LinearHead(nn.Module):
         return self.linear(features)
 
     def affine(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """The weight (K, d) and bias that give the class logits, if there are such."""
+        """Return the weight (K, d) and bias that give the class logits, if there are such."""
         weight = self.linear.weight[: self.classes]
         if self.linear.bias is None:
             return weight, weight.new_zeros(self.classes)
@@ -117,3 +121,18 @@ HEADS: dict[str, type[LinearHead]] = {
     "calibrated": CalibratedHead,
     "divided": DividedHead,
 }
+
+Head = TypeVar("Head", bound=type[LinearHead])
+
+
+def register_head(kind: Head) -> Head:
+    """Make a subclass of `LinearHead` available to a method as `head = "NAME"`, under its own name in lower case.
+
+    It is built with the features' width, the number of classes and the method's `head_args`.
+    """
+    require(isinstance(kind, type) and issubclass(kind, LinearHead), "register_head takes a subclass of LinearHead")
+    name = kind.__name__.lower()
+    earlier = HEADS.get(name, kind)
+    require(earlier.__module__ == kind.__module__, f"There is already a head '{name}'; rename yours")
+    HEADS[name] = kind
+    return kind

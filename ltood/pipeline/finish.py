@@ -1,58 +1,82 @@
-"""Extract, score and write, one after another. The callback and `ltood evaluate` both call this."""
+"""From a trained model to a finished run: extract, score, write, prove. Every run goes this way."""
+
+import shutil
 
 import torch
 
-from ltood.data.module import Request
-from ltood.data.splitting.folds import require_divisible
+from ltood.checkpoints.foreign.custom import Network
 from ltood.data.splitting.splits import Splits
-from ltood.errors import require
-from ltood.evaluation.protocol import NOTHING_HELD_OUT
-from ltood.evaluation.score import NO_TUNING_DATA, Options
-from ltood.evaluation.summary import evaluate_bank
+from ltood.errors import RunError
+from ltood.evaluation.score import ScoringOptions
+from ltood.evaluation.scorer import Scorer
+from ltood.evaluation.summary import Evaluation, evaluate_bank
 from ltood.features.bank import Bank
 from ltood.features.extract import extract
-from ltood.features.network import Network
+from ltood.features.extractor import Extractor
 from ltood.models.classifier import Classifier
+from ltood.pipeline.proof import StaleFeaturesError, prove
 from ltood.run.folder import RunFolder
+from ltood.run.images import write_images
 from ltood.run.write import write_bank, write_evaluation, write_splits
 from ltood.runtime import processes
 from ltood.runtime.inference import evaluating, first_ranks_buffers
 
 
-def request_of(model: Classifier) -> Request:
-    """What a trained model asks of the data. It gets a part of `train` as `val` only if its training left that out."""
-    origin = model.provenance
-    return Request(
-        model.num_classes, origin.classes, model.preprocessing, None, origin.held_out, origin.trained_outliers
-    )
+def finish_model(
+    model: Classifier,
+    splits: Splits,
+    options: ScoringOptions,
+    folder: RunFolder,
+    workers: int,
+    network: Network | None = None,
+) -> None:
+    """Evaluate a model into its folder. Every process calls this, and the first writes.
 
-
-def require_evaluable(splits: Splits, options: Options, is_frozen: bool) -> None:
-    """Refuse now what would otherwise fail after the long work."""
-    require(splits.val or splits.test or is_frozen, NOTHING_HELD_OUT)
-    if is_frozen and not splits.val:
-        require_divisible(splits.train)
-    require(not options.tune or (splits.val and splits.ood_val), NO_TUNING_DATA)
-
-
-def network_of(model: Classifier, workers: int) -> Network:
-    return Network(model, workers, caches=model.provenance.probe is not None)
-
-
-def evaluate_model(model: Classifier, splits: Splits, options: Options, folder: RunFolder, workers: int) -> None:
-    """Every process calls this, and the first writes the folder."""
-    network = network_of(model, workers)
-    with evaluating(model, network.device), first_ranks_buffers(model):
-        if processes.rank_and_size()[0] == 0:
-            write_splits(folder, splits)
-        if bank := extract(network, splits):
-            write_bank(folder, bank, options.save_features)
-            score_and_write(bank, options, folder, network.device, network)
+    `network` is the user's own, if the folder's checkpoint needs it to open.
+    """
+    extractor = Extractor(model, workers)
+    with evaluating(model, extractor.device), first_ranks_buffers(model):
+        if bank := extract(extractor, splits):
+            write_splits(folder, splits, bank.folds)
+            scorer = Scorer(bank.train, bank.weight, bank.bias, extractor, extractor.device)
+            evaluation = _evaluated(bank, options, folder, scorer)
+            try:
+                if model.architecture:  # otherwise the folder ships no model
+                    prove(folder, evaluation, bank, scorer, network)
+            except StaleFeaturesError as error:
+                raise _after_stale_features(error, extractor, folder) from error
+            folder.write_results(evaluation.results)
         processes.from_first(None)  # the others wait here, where no GPU watchdog times them out
 
 
-def score_and_write(
-    bank: Bank, options: Options, folder: RunFolder, device: torch.device, network: Network | None = None
-) -> None:
-    evaluation = evaluate_bank(bank, options, folder.path.absolute().name, network, device)
-    write_evaluation(folder, evaluation, bank.train.images)
+def _after_stale_features(error: RunError, extractor: Extractor, folder: RunFolder) -> RunError:
+    """Remove what stale features have touched, and return the error to raise."""
+    if extractor.cache is None:
+        return RunError(f"{error} Its file has changed meanwhile, or the network mixes the images of a batch.")
+    shutil.rmtree(extractor.cache.folder, ignore_errors=True)
+    folder.model_file.unlink()  # its head may have been fitted to them
+    return RunError(f"{error} The feature cache {extractor.cache.folder} was stale, and is now empty. Run this again.")
+
+
+def finish_bank(bank: Bank, options: ScoringOptions, folder: RunFolder, device: torch.device) -> None:
+    """Evaluate features that have no model."""
+    scorer = Scorer(bank.train, bank.weight, bank.bias, device=device)
+    folder.write_results(_evaluated(bank, options, folder, scorer).results)
+
+
+def _evaluated(bank: Bank, options: ScoringOptions, folder: RunFolder, scorer: Scorer) -> Evaluation:
+    write_images(folder, bank)
+    write_bank(folder, bank, options.save_features)
+    evaluation = evaluate_bank(bank, options, folder.path.absolute().name, scorer)
+    write_evaluation(folder, evaluation)
+    return evaluation
+
+
+def require_no_failure(folder: RunFolder) -> None:
+    """Fail a finished run in which a detector crashed. Its other results stay."""
+    if failed := folder.results.get("failed"):
+        causes = "; ".join(f"{label} failed ({cause})" for label, cause in failed.items())
+        raise RunError(
+            f"{causes}. The other results are kept in {folder}. Once that is mended, add the detector with "
+            f"`ltood extend {folder} --detectors {','.join(failed)}`."
+        )

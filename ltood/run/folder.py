@@ -11,10 +11,12 @@ import numpy as np
 import yaml
 
 from ltood import files
+from ltood.data.splitting.longtail import GROUPS
 from ltood.errors import InputError, require
 from ltood.metrics.thresholds import Scores
 from ltood.results import FORMAT, Results
-from ltood.run import format1
+from ltood.run import migrations
+from ltood.settings import Settings
 
 
 class RunFolder:
@@ -26,6 +28,7 @@ class RunFolder:
         self.last_checkpoint = self.path / "last.ckpt"
         self.model_file = self.path / "model.ckpt"
         self.bank_file = self.path / "bank.npz"
+        self.images_file = self.path / "images.parquet"
         self.scores_file = self.path / "scores.npz"
         self.mistakes_file = self.path / "mistakes.json"
         self.results_file = self.path / "results.json"
@@ -45,36 +48,48 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.results_file.exists()
 
-    def read_config(self) -> dict[str, Any] | None:
-        """The resolved config, as plain values. A run that was made from Python has none."""
+    def read_config(self) -> Settings | None:
+        """Return the resolved config, as plain values. A run of a Trainer of your own has none."""
         if not self.config_file.exists():
             return None
         try:
             config = yaml.safe_load(self.config_file.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise InputError(f"{self.config_file} cannot be read: {error}") from error
-        require(isinstance(config, dict), f"{self.config_file} is not a run's config")
-        return config
+        is_ours = isinstance(config, dict) and {"seed_everything", "trainer", "data", "wandb"} <= config.keys()
+        require(
+            is_ours and "num_nodes" in config["trainer"] and "batch_size" in config["data"],
+            f"{self.config_file} was not written by ltood, and a run keeps its own config there. Move that file away.",
+        )
+        return migrations.upgraded_config(config)
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def write_config(self, config: Settings) -> None:
         portable = {key: value for key, value in config.items() if key != "output"}
         files.write(self.config_file, yaml.safe_dump(portable, sort_keys=False, allow_unicode=True))
 
     @cached_property
     def results(self) -> Results:
-        """In today's shape, whichever format the file has."""
+        """The content of `results.json`, in today's shape whichever format the file has."""
         require(self.is_finished, f"{self} is not a finished run: it has no {self.results_file.name}")
         results = _read_json(self.results_file)
         is_ours = isinstance(results, dict) and {"format", "detectors", "data", "accuracy"} <= results.keys()
         require(is_ours, f"{self.results_file} is not ltood's results file")
         require(results["format"] <= FORMAT, f"{self} has format {results['format']}, from a newer ltood; upgrade")
+        if results["format"] < 3:
+            migrations.from_format2(results)
         if results["format"] == 1:
-            return format1.upgraded_results(results, self._read_scores(results), self.read_config())
+            results = migrations.from_format1(results, self._read_scores(results), self.read_config())
         return results
 
     def write_results(self, results: Results) -> None:
         _write_json(self.results_file, results)
         vars(self).pop("results", None)
+
+    def with_results(self, results: Results) -> "RunFolder":
+        """Return this folder as it will read once it has these results, which are not on disk yet."""
+        folder = RunFolder(self.path)
+        folder.results = json.loads(json.dumps(results))
+        return folder
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
@@ -82,6 +97,7 @@ class RunFolder:
         return self._read_scores(self.results)
 
     def _read_scores(self, results: Results) -> dict[str, Scores]:
+        groups = {group: np.array(results["data"]["shot_groups"]) == group for group in GROUPS}
         try:
             with np.load(self.scores_file, allow_pickle=False) as stored:
                 return {
@@ -93,6 +109,7 @@ class RunFolder:
                         ood_labels={name: stored[f"labels/ood/{name}"] for name in record["sets"]},
                         rated=stored["labels/rated"],
                         counts=np.array(results["data"]["class_counts"]),
+                        groups=groups,
                     )
                     for label, record in results["detectors"].items()
                 }
@@ -111,14 +128,14 @@ class RunFolder:
         vars(self).pop("scores", None)
 
     def read_mistakes(self) -> dict[str, Any] | None:
-        """Thumbnails of the default detector's worst mistakes, unless making them failed."""
+        """Return thumbnails of the default detector's worst mistakes, unless making them failed."""
         return _read_json(self.mistakes_file) if self.mistakes_file.exists() else None
 
     def write_mistakes(self, mistakes: dict[str, Any]) -> None:
         _write_json(self.mistakes_file, mistakes)
 
 
-def _write_json(path: Path, content: Any) -> None:
+def _write_json(path: Path, content: object) -> None:
     files.write(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 

@@ -2,27 +2,27 @@
 
 import errno
 import fcntl
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from ltood.cli import AlreadyFinished
 from ltood.errors import InputError, require
 from ltood.run.folder import RunFolder
-from ltood.settings import flatten, training_settings
+from ltood.settings import Settings, flatten, training_settings
 
 # These change no number. The training set's fingerprint, not its place, shows that it is the same.
 _INCIDENTAL = (
-    "output", "plugin", "checkpoint_seconds", "save_features", "wandb.",
+    "output", "plugin", "checkpoint_seconds", "save_features", "wandb.", "stored_format",
     "data.root", "data.workers", "data.cache_gb", "data.optional",
 )  # fmt: skip
 # These matter only once the training has ended, so an unfinished run may still change them.
 _OF_EVALUATION = ("detectors", "tune", "keep", "every_n_epochs", "data.name", "data.test", "data.val", "data.ood")
+_USUAL = {"keep": 95, "every_n_epochs": 0}  # the same as leaving them unset
 
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
-    """The lock goes with the process, however that ends."""
+    """Hold the folder against other jobs. The lock goes with the process, however that ends."""
     with ExitStack() as stack:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -37,25 +37,32 @@ def locked(folder: RunFolder) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def claimed(folder: RunFolder, config: dict[str, Any]) -> Iterator[None]:
-    """Hold the folder for a job with this config."""
-    with locked(folder):
-        stored = folder.read_config()
-        if stored is None:
-            for file in (folder.results_file, folder.model_file, folder.last_checkpoint):
-                require(not file.exists(), f"{folder} already holds another run's {file.name}. Use a new --output.")
-        elif changes := _differences(stored, config, folder.is_finished):
-            kind = "a finished" if folder.is_finished else "an unfinished"
-            listed = "; ".join([*changes[:5], "..."] if len(changes) > 5 else changes)
-            raise InputError(f"{folder} holds {kind} run with another config: {listed}. Use a new --output.")
-        if folder.is_finished:
-            raise AlreadyFinished(f"{folder} holds a finished run of this config, which is never overwritten.")
-        yield
+def require_same_run(folder: RunFolder, config: Settings, usual: Mapping[str, object]) -> None:
+    """Refuse a folder that holds another run than this config's. `usual` is as in `training_settings`."""
+    stored = folder.read_config()
+    if stored is None:
+        for file in (folder.results_file, folder.model_file, folder.last_checkpoint):
+            require(not file.exists(), f"{folder} already holds another run's {file.name}. Use a new --output.")
+        return
+    old, new = (_essential(one, folder.is_finished, usual) for one in (stored, config))
+    changed = (key for key in old | new if old.get(key) != new.get(key))
+    if changes := [f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed]:
+        kind = "a finished" if folder.is_finished else "an unfinished"
+        listed = "; ".join([*changes[:5], "..."] if len(changes) > 5 else changes)
+        raise InputError(f"{folder} holds {kind} run with another config: {listed}. Use a new --output.")
 
 
-def _device_count(trainer: dict[str, Any]) -> Any:
-    """How many devices a node, whichever they are. `auto` and -1 stay as they are."""
+def require_writable(folder: RunFolder) -> None:
+    """Refuse a folder that could not be made or written to, and leave no trace."""
+    path = folder.path.absolute()
+    try:
+        tempfile.TemporaryFile(dir=next(place for place in (path, *path.parents) if place.exists())).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to the output folder {folder}: {error.strerror}") from error
+
+
+def _device_count(trainer: Settings) -> int | str:
+    """Return how many devices a node, whichever they are. `auto` and -1 stay as they are."""
     devices = trainer["devices"]
     if isinstance(devices, list):
         return len(devices)
@@ -64,21 +71,16 @@ def _device_count(trainer: dict[str, Any]) -> Any:
     return int(devices) if str(devices).isdecimal() else str(devices)
 
 
-def _essential(config: dict[str, Any], is_finished: bool) -> dict[str, Any]:
-    """What must agree for two configs to be those of one run."""
+def _essential(config: Settings, is_finished: bool, usual: Mapping[str, object]) -> Settings:
+    """Return what must agree for two configs to be those of one run."""
     ignored = (*_INCIDENTAL, "model.", "trainer.", *(() if is_finished else _OF_EVALUATION))
     essential = {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+    essential = {key: value for key, value in essential.items() if key not in _USUAL or value != _USUAL[key]}
     if "model" in config:
         trainer = config["trainer"]
-        essential |= training_settings(config, _device_count(trainer), trainer["precision"])
+        essential |= training_settings(config, _device_count(trainer), trainer["precision"], usual)
         essential.pop("model.cuda_graph", None)  # the weights are the same either way
         essential["trainer.num_nodes"] = trainer["num_nodes"]
         if is_finished:  # with another limit, it could have gone on
             essential["trainer.max_time"] = trainer["max_time"]
     return essential
-
-
-def _differences(stored: dict[str, Any], config: dict[str, Any], is_finished: bool) -> list[str]:
-    old, new = _essential(stored, is_finished), _essential(config, is_finished)
-    changed = (key for key in old | new if old.get(key) != new.get(key))
-    return [f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed]

@@ -29,7 +29,7 @@ def device_name(device: torch.device) -> str:
 
 
 def nvidia_driver() -> str | None:
-    """The driver's version, if this process is given an NVIDIA GPU, whether or not torch can use it."""
+    """Return the driver's version, if this process is given an NVIDIA GPU, whether or not torch can use it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(Path("/dev").glob("nvidia[0-9]*")):
         return None
     with suppress(OSError):
@@ -39,7 +39,7 @@ def nvidia_driver() -> str | None:
 
 
 def gpu_problem() -> str | None:
-    """Why a GPU that is present cannot be used, and what to install. None if it can be, or if there is none."""
+    """Return why a GPU that is present cannot be used, and what to install; or None."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
@@ -63,7 +63,7 @@ def gpu_problem() -> str | None:
 
 
 def default_accelerator(wants_several: bool, cpu_option: str) -> Literal["cuda", "cpu"]:
-    """The GPU, or the CPU on a machine that has none. `cpu_option` is how the user can ask for the CPU."""
+    """Return the GPU, or the CPU on a machine that has none. `cpu_option` is how the user asks for the CPU."""
     if problem := gpu_problem():
         raise InputError(f"This machine's GPU cannot be used: {problem}\nTo work on the CPU, pass {cpu_option}.")
     if torch.cuda.is_available():
@@ -79,7 +79,7 @@ def default_accelerator(wants_several: bool, cpu_option: str) -> Literal["cuda",
 
 
 def default_precision(accelerator: str) -> Literal["bf16-mixed", "32-true"]:
-    """bf16 only where the hardware has it: emulated, it can be ten times slower than float32."""
+    """Return bf16 only where the hardware has it: emulated, it can be ten times slower than float32."""
     if accelerator in ("cuda", "gpu") and torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -88,7 +88,7 @@ def default_precision(accelerator: str) -> Literal["bf16-mixed", "32-true"]:
 
 
 def usable_device(name: str | torch.device | None) -> torch.device:
-    """The device of that name, or by default the first GPU."""
+    """Return the device of that name, or by default the first GPU."""
     name = name or default_accelerator(False, "--device cpu")
     try:
         return torch.empty(0, device=name).device

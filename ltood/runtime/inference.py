@@ -13,7 +13,7 @@ from ltood.runtime import processes
 
 
 @contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -24,7 +24,7 @@ def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32.
+    """Turn autocast and TF32 off.
 
     Only the `fp32_precision` settings are used. They can be read whichever way a program has set TF32, whereas
     torch's older getters raise once it has used these.
@@ -39,7 +39,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode, true float32 and no compilation. Modes, settings and random streams are put back afterwards."""
+    """Run in eval mode and true float32, uncompiled. Modes, settings and random streams are put back afterwards."""
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -59,7 +59,7 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def first_ranks_buffers(model: nn.Module) -> Iterator[None]:
-    """After a step each device has its own BatchNorm statistics; the checkpoint holds the first one's."""
+    """Give every device the first one's BatchNorm statistics for a while, since the checkpoint holds those."""
     buffers = list(model.buffers()) if processes.rank_and_size()[1] > 1 else []
     own = [buffer.clone() for buffer in buffers]
     for buffer in buffers:

@@ -8,9 +8,11 @@ import socket
 import struct
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 PATIENCE = timedelta(hours=48)  # for a process that checks images or fits detectors; its death ends the wait at once
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
@@ -21,7 +23,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def _address_towards(host: str) -> str | None:
-    """This node's IPv4 address on its route to `host`. Connecting a datagram socket sends nothing."""
+    """Return this node's IPv4 address on its route to `host`. Connecting a datagram socket sends nothing."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return probe.getsockname()[0]
@@ -42,7 +44,7 @@ def _is_reachable(address: str | None) -> bool:
 
 
 def gloo_interface(addresses: list[str | None]) -> str | None:
-    """The network interface that Gloo must be told to use, or None if its own choice will do.
+    """Return the network interface that Gloo must be told to use, or None if its own choice will do.
 
     Gloo listens where the host name resolves to. Many systems resolve it to loopback, which other nodes cannot reach.
     `addresses` has each process's address on its route to the first.
@@ -54,7 +56,7 @@ def gloo_interface(addresses: list[str | None]) -> str | None:
 
 
 @functools.cache
-def _host_group(world: Any) -> Any:
+def _host_group(world: dist.ProcessGroup | None) -> Any:
     addresses: list[str | None] = [None] * dist.get_world_size()
     dist.all_gather_object(addresses, _address_towards(os.environ.get("MASTER_ADDR", "localhost")))
     if interface := gloo_interface(addresses):
@@ -63,13 +65,13 @@ def _host_group(world: Any) -> Any:
 
 
 def open_host_group() -> None:
-    """All processes call this at about the same time. Otherwise their first talk opens it."""
+    """Open the group that the processes talk over. All call this at about the same time."""
     if rank_and_size()[1] > 1:
         _host_group(dist.group.WORLD)
 
 
-def gather(value: Any) -> list[Any]:
-    """Everyone's value on the first process, in rank order; nothing on the others."""
+def gather(value: T) -> list[T]:
+    """Return everyone's value on the first process, in rank order; nothing on the others."""
     rank, size = rank_and_size()
     if size == 1:
         return [value]
@@ -78,13 +80,13 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def gather_everywhere(value: Any) -> list[Any]:
-    """Everyone's value on every process, in rank order."""
+def gather_everywhere(value: T) -> list[T]:
+    """Return everyone's value on every process, in rank order."""
     return from_first(gather(value))
 
 
-def from_first(value: Any) -> Any:
-    """The first process's value, on all of them."""
+def from_first(value: T) -> T:
+    """Return the first process's value, on all of them."""
     box = [value]
     if rank_and_size()[1] > 1:
         dist.broadcast_object_list(box, src=0, group=_host_group(dist.group.WORLD))
@@ -92,5 +94,5 @@ def from_first(value: Any) -> Any:
 
 
 def wait_for_all() -> None:
-    """Unlike torch's barrier, this involves no device."""
+    """Wait for all processes. Unlike torch's barrier, this involves no device."""
     gather_everywhere(None)

@@ -9,12 +9,13 @@ from tqdm import tqdm
 
 
 def is_first_process() -> bool:
-    """Known from the launcher's variables, so also before the processes have met."""
+    """Return whether this is the job's first process. The launcher's variables say so before the processes meet."""
     rank = next((os.environ[k] for k in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if k in os.environ), "0")
     return rank == "0" and ("RANK" in os.environ or os.environ.get("NODE_RANK", "0") == "0")
 
 
-def progress(items: Iterable[Any] | None, description: str, **options: Any) -> Any:
+def progress(items: Iterable[object] | None, description: str, **options: object) -> Any:
+    """Return a progress bar over `items`."""
     # A log file gets a line now and then instead of ten a second.
     interval = 0.1 if sys.stderr.isatty() else 15
     defaults = {"leave": False, "delay": 1, "mininterval": interval, "maxinterval": 60}
@@ -22,5 +23,6 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> A
 
 
 def note(message: str) -> None:
+    """Print a line for the user."""
     if is_first_process():
         tqdm.write(message, file=sys.stderr)

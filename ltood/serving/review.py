@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,20 +14,23 @@ from torch.nn import functional as F
 
 from ltood import files
 from ltood.data.duplicates.identity import pixel_digest
+from ltood.data.splitting.make import list_splits
 from ltood.errors import InputError
 from ltood.evaluation.mistakes import SIDE, thumbnail
 from ltood.features.bankfile import load_bank
 from ltood.features.embedded import Embedded
-from ltood.pipeline.finish import network_of
+from ltood.features.extractor import Extractor
 from ltood.reporting.outputs.html import render_page
-from ltood.run.revisit import splits_of
+from ltood.run.reopen import sources_of
 from ltood.runtime.inference import evaluating
-from ltood.serving.predictor import Predictor, Seen
+from ltood.serving.predictor import Prediction, Predictor, Seen
 
 MOST_SHOWN = 1000
 MOST_KNOWN = 2000  # of the training images, where the run has kept no features and they are embedded now
 FEWEST_IN_A_GROUP = 3
 GROUP_PERCENTILE = 75  # a group is as tight as three quarters of the pairs inside known classes
+
+_Rejected = tuple[Prediction, str, torch.Tensor]  # with its thumbnail and its features
 
 
 class Review:
@@ -36,7 +40,7 @@ class Review:
         self.predictor = predictor
         self.images = 0
         self.rejected = 0
-        self._kept: list[Any] = []
+        self._kept: list[_Rejected] = []
 
     def add(self, seen: Seen) -> None:
         if seen.pixels is None or seen.features is None:
@@ -48,13 +52,15 @@ class Review:
             if len(self._kept) >= 2 * MOST_SHOWN:
                 self._kept = self._highest()
 
-    def _highest(self) -> list[Any]:
-        return sorted(self._kept, key=lambda kept: -kept[0].score)[:MOST_SHOWN]
+    def _highest(self) -> list[_Rejected]:
+        return sorted(self._kept, key=lambda kept: -(kept[0].score or 0))[:MOST_SHOWN]
 
     def write(self, path: Path) -> None:
         kept = self._highest()
         known = self._known() if kept else None
-        entries = [{"prediction": p, "file": PurePath(p.file).name, "png": png, "nearest": None} for p, png, _ in kept]
+        entries: list[dict[str, Any]] = [
+            {"prediction": p, "file": PurePath(p.file).name, "png": png, "nearest": None} for p, png, _ in kept
+        ]
         groups = np.zeros(0, dtype=int)
         if kept:
             directions = F.normalize(torch.stack([features for *_, features in kept]))
@@ -80,21 +86,20 @@ class Review:
         files.write(path, page)
 
     def _known(self) -> Embedded | None:
-        """The training images' features, with the images themselves if they still lie where they lay."""
-        predictor, folder = self.predictor, self.predictor.folder
+        """Return the training images' features, with the images themselves if they still lie where they lay."""
+        model, folder = self.predictor.model, self.predictor.folder
         images = None
         with suppress(InputError):
-            images = splits_of(folder, predictor.model, training_only=True).train
-        if folder.bank_file.exists() and folder.results["format"] > 1:
-            train = load_bank(folder.bank_file, keep_copies=True).train
-            return Embedded(
-                train.outputs, train.labels, train.digests, images if images and len(images) == len(train) else None
-            )
-        with suppress(InputError), evaluating(predictor.model, predictor.device):
-            return network_of(predictor.model, 0).embed(images.spread(MOST_KNOWN), logits=False) if images else None
+            sources = sources_of(folder)
+            sources.given |= {"ood": {}, "ood_val": {}}
+            images = list_splits(sources, model.data_request()).train
+        if folder.bank_file.exists() and not (bank := load_bank(folder.bank_file)).has_feature_digests:
+            return replace(bank.train, images=images if images and len(images) == len(bank.train) else None)
+        with suppress(InputError), evaluating(model, self.predictor.device):
+            return Extractor(model).embed(images.spread(MOST_KNOWN), logits=False) if images else None
         return None
 
-    def _known_entry(self, known: Embedded, index: int) -> dict[str, Any]:
+    def _known_entry(self, known: Embedded, index: int) -> dict[str, object]:
         png = None
         with suppress(InputError):
             if known.images and pixel_digest(image := known.images.open(index)) == known.digests[index]:
@@ -103,7 +108,7 @@ class Review:
 
 
 def _class_width(known: Embedded) -> float:
-    """A cosine distance that most pairs inside a known class keep to. Every class counts alike."""
+    """Return a cosine distance that most pairs inside a known class keep to. Every class counts alike."""
     widths = []
     for label in np.unique(known.labels):
         rows = np.flatnonzero(known.labels == label)
@@ -114,12 +119,12 @@ def _class_width(known: Embedded) -> float:
 
 
 def _grouped(directions: torch.Tensor, width: float) -> np.ndarray:
-    """A group number for each image, by average linkage on the cosine distance."""
+    """Return a group number for each image, by average linkage on the cosine distance."""
     if len(directions) < 2:
         return np.zeros(len(directions), dtype=int)
     return fcluster(linkage((torch.pdist(directions).square() / 2).double().numpy(), "average"), width, "distance")
 
 
-def _group_view(entries: list[dict[str, Any]]) -> dict[str, Any]:
+def _group_view(entries: list[dict[str, Any]]) -> dict[str, object]:
     taken_for = Counter(entry["prediction"].label for entry in entries).most_common(3)
     return {"entries": entries, "taken_for": ", ".join(f"{name} ({count})" for name, count in taken_for)}

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 import ltood
-from ltood.features.network import Network
+from ltood.features.extractor import Extractor
 from tests.support import ROOT, TINY, assert_same_weights, ltood_in_process, results
 
 
@@ -77,7 +77,7 @@ def test_the_clock_replaces_nothing_in_a_trainer(tmp_path):
 
 
 def test_evaluating_along_the_way_changes_neither_the_training_nor_its_cost(tmp_path, monkeypatch, no_report):
-    skipped, embed = types.SimpleNamespace(seconds=0), Network.embed
+    skipped, embed = types.SimpleNamespace(seconds=0), Extractor.embed
 
     def slow_embed(*args, **options):
         skipped.seconds += 1e6
@@ -85,7 +85,7 @@ def test_evaluating_along_the_way_changes_neither_the_training_nor_its_cost(tmp_
 
     clock = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + skipped.seconds)
     monkeypatch.setattr("ltood.callbacks.cost.time", clock)
-    monkeypatch.setattr(Network, "embed", slow_embed)
+    monkeypatch.setattr(Extractor, "embed", slow_embed)
     for every in (0, 1):
         options = ["--every_n_epochs", every, "--detectors", "[hpm, odin]", "--output", tmp_path / str(every)]
         assert ltood_in_process("train", *TINY, *options) == 0
@@ -95,11 +95,9 @@ def test_evaluating_along_the_way_changes_neither_the_training_nor_its_cost(tmp_
     assert found["cost"]["train_seconds"] < 1e6
 
 
-def test_the_network_runs_once_an_image(run, tmp_path, monkeypatch, no_report):
-    seen, forward = [], ltood.Classifier.forward
-    monkeypatch.setattr(ltood.Classifier, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
+def test_the_network_runs_once_an_image(run, tmp_path, monkeypatch, no_report, embedded):
     assert ltood_in_process("evaluate", "--checkpoint", run, "--wandb.mode", "disabled", "--output", tmp_path) == 0
-    assert sum(seen) == sum(results(tmp_path)["data"]["sizes"].values())
+    assert sum(embedded) == sum(results(tmp_path)["data"]["sizes"].values())
 
 
 @pytest.mark.filterwarnings("ignore")

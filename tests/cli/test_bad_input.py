@@ -8,9 +8,7 @@ from PIL import Image
 
 import ltood
 from ltood.api.config.files import shipped
-from ltood.api.config.parser import RunCLI
-from ltood.cli import usage
-from ltood.cli.evaluate import EvaluateCLI
+from ltood.api.config.parser import RunConfig
 from tests.support import QUICK, TINY, class_folders, ltood_in_process, python
 
 
@@ -27,6 +25,8 @@ def folders(tmp_path, monkeypatch):
     (tmp_path / "typo.yaml").write_text("data:\n  batchsize: 3\n")
     (tmp_path / "deep.yaml").write_text("model:\n  optimizer: {weight_decy: 3}\n")
     (tmp_path / "twice.yaml").write_text("data:\n  ood: {a: ood}\ndata:\n  batch_size: 4\n")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/config.yaml").write_text("model: {tau: 1}\ntrainer: {max_epochs: 3}\n")
     (tmp_path / "broken.yaml").write_text("data: [\n")
     return [*TINY, "--data.train", "train", "--data.test", "test", "--data.val", "null", "--data.imbalance", "null"]
 
@@ -72,15 +72,21 @@ def folders(tmp_path, monkeypatch):
         (["--trainer.devices", 4096], "trainer.devices is 4096"),
         (["--trainer.accelerator", "cuda"], "trainer: "),
         (["--config", "methods/oe", "--data.batch_size", 4, "--data.aux", "null"], "oe trains on auxiliary outliers"),
+        (["--model.cuda_graph", "true"], "needs training on one GPU"),
+        (["--every_n_epochs", 1], "data.val, which is not set"),
+        (["--keep", 99], "They support a keep of at most 94.44"),
+        (["--output", "own"], "own/config.yaml was not written by ltood"),
         (["--tune", "true"], "never uses the test sets"),
         (["--output", "absent.txt/run"], "Cannot write to the output folder"),
     ],
 )
-def test_refused_before_training(folders, tmp_path, capsys, args, message):
+def test_refused_before_training_and_by_doctor(folders, tmp_path, capsys, args, message):
     assert ltood_in_process("train", *folders, "--output", "run", *args) == 2
     error = capsys.readouterr().err
     assert message in error and len(error) < 600 and "Union" not in error and "Training" not in error
     assert not (tmp_path / "run/config.yaml").exists()  # or the mended command would count as a changed one
+    assert ltood_in_process("doctor", *folders, "--output", "run", *args) in (1, 2)
+    assert message in "".join(capsys.readouterr())
 
 
 def test_a_nan_loss_stops_the_run_with_no_results(tmp_path, capsys):
@@ -99,7 +105,8 @@ def test_doctor_shows_the_classes_and_finds_shared_images(folders, tmp_path, cap
     assert ltood_in_process("doctor", *args, "--trainer.devices", 4096) == 1
     out = capsys.readouterr().out
     assert (
-        "train and ood.x share 1 identical image, such as train/b/3.png = ood/copy.bmp" in out and "2 problems" in out
+        "train and ood.x share 1 identical image, such as train/b/3.png = ood/copy.bmp" in out
+        and "1 problem found" in out
     )
 
 
@@ -107,7 +114,7 @@ def test_doctor_shows_the_classes_and_finds_shared_images(folders, tmp_path, cap
 def test_every_shipped_config_parses(name):
     recipe = ["--config", "cifar100_lt"] * ("/" in name)
     method = ["--config", name.replace("imagenet/", "")] * ("methods/imagenet/" in name)
-    config = RunCLI("train", [*recipe, *method, "--config", name]).resolved()
+    config = RunConfig([*recipe, *method, "--config", name]).resolved()
     written = yaml.safe_load(shipped()[name].read_text())
     assert config["data"] | written.get("data", {}) | {"root": config["data"]["root"]} == config["data"]
 
@@ -115,7 +122,7 @@ def test_every_shipped_config_parses(name):
 def test_later_files_override_and_a_later_ood_replaces_the_earlier_whole(tmp_path):
     (tmp_path / "mine.yaml").write_bytes(b"\xef\xbb\xbfdata:\r\n  ood: {a: b}\r\nmodel:\r\n  optimizer: {lr: 1e-3}\r\n")
     args = ["--config", "demo", "--config", "methods/pascl", f"--config={tmp_path / 'mine.yaml'}", *map(str, QUICK)]
-    cli = RunCLI("train", args)
+    cli = RunConfig(args)
     assert cli.resolved()["data"]["ood"] == {"a": "b"}
     assert (cli.model.name, cli.model.backbone, cli.model.optimizer_config.name, cli.model.optimizer_config.lr) == (
         "pascl",
@@ -130,9 +137,8 @@ def test_help_needs_no_torch_and_names_only_real_options():
     code += "; sys.exit('torch' in sys.modules)"
     status, output = python("-c", code)
     assert status == 0 and "--checkpoint" in output
-    for command, kind in (("train", RunCLI), ("evaluate", EvaluateCLI)):
-        known = set(kind(command, []).parser._option_string_actions) | {"--help_all"}
-        assert {flag for flag in re.findall(r"--[\w.]+\w", usage.HELP[command]) if "--model." not in flag} <= known
+    known = set(RunConfig([], ltood.evaluate).parser._option_string_actions) | {"--help_all"}
+    assert set(re.findall(r"--[\w.]+\w", output)) <= known
 
 
 @pytest.mark.parametrize(
@@ -145,4 +151,4 @@ def test_help_needs_no_torch_and_names_only_real_options():
 )
 def test_a_methods_bad_option_is_named_with_its_cause(args, message):
     with pytest.raises(ltood.InputError, match=message):
-        RunCLI("train", ["--config", *args])
+        RunConfig(["--config", *args])

@@ -23,7 +23,7 @@ def test_a_runs_folder_and_its_numbers(run):
     assert not (run / "last.ckpt").exists()
     found = results(run)
     assert {"hpm", "encore", "energy", "msp", "mahalanobis", "rp_md", "hc_md"} <= found["detectors"].keys()
-    assert found["format"] == 2 and found["method"] == "pc_erm" and found["accuracy"]["all"] > 85
+    assert found["format"] == 3 and found["method"] == "pc_erm" and found["accuracy"]["all"] > 85
     assert torch.load(run / "model.ckpt", weights_only=True)["ltood"]["provenance"]["cost"] == found["cost"]
     six = [found["detectors"][n]["mean"]["auroc"] for n in ("energy", "msp", "mahalanobis", "rp_md", "hc_md", "hpm")]
     assert found["les"] == pytest.approx(math.log10(max(six) / (found["cost"]["train_seconds"] / 3600)))

@@ -16,14 +16,6 @@ def copy(run, tmp_path):
     return shutil.copytree(run, tmp_path / "runs/a", ignore=shutil.ignore_patterns("wandb"))
 
 
-@pytest.fixture
-def embedded(monkeypatch):
-    """How many images the network sees."""
-    seen, forward = [], ltood.Classifier.forward
-    monkeypatch.setattr(ltood.Classifier, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
-    return seen
-
-
 def figures(record):
     return {key: value for key, value in record.items() if key != "seconds"}
 
@@ -124,11 +116,36 @@ def test_a_kill_before_the_results_leaves_the_old_run_whole(run, copy, monkeypat
     assert ltood_in_process(*args) == 0
 
 
-def test_a_failed_diagnostic_or_detector_costs_no_result(tmp_path, monkeypatch):
+def test_a_failed_diagnostic_costs_no_result(tmp_path, monkeypatch):
     monkeypatch.setattr("ltood.evaluation.summary.geometry", lambda *args: 1 / 0)
     monkeypatch.setattr("ltood.evaluation.summary.worst_mistakes", lambda *args: 1 / 0)
-    monkeypatch.setattr(type(ltood.create_detector("knn")), "learn", lambda *args: 1 / 0)
-    assert ltood_in_process("train", *TINY, "--detectors", "[hpm, knn]", "--output", tmp_path) == 0
-    found = results(tmp_path)
-    assert found["geometry"] is None and list(found["detectors"]) == ["hpm"]
-    assert "ZeroDivisionError" in found["skipped"]["knn"] and any("geometry" in text for text in found["warnings"])
+    assert ltood_in_process("train", *TINY, "--detectors", "[hpm]", "--output", tmp_path) == 0
+    assert results(tmp_path)["geometry"] is None and any("geometry" in text for text in results(tmp_path)["warnings"])
+
+
+def test_a_crash_in_a_detector_keeps_the_others_fails_the_command_and_moves_no_les(tmp_path, monkeypatch, capsys):
+    command = ["train", *TINY, "--detectors", "[hpm, msp]", "--output", tmp_path]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(ltood.create_detector("hpm")), "learn", lambda *args: 1 / 0)
+        assert ltood_in_process(*command) == 1
+        assert "hpm failed (ZeroDivisionError" in capsys.readouterr().err
+        found = results(tmp_path)
+        assert list(found["detectors"]) == ["msp"] and list(found["failed"]) == ["hpm"] and not found["skipped"]
+        assert found["les"] is None and found["best"] is None
+        assert ltood_in_process(*command) == ltood_in_process("extend", tmp_path, "--detectors", "hpm") == 1
+    assert ltood_in_process("extend", tmp_path, "--detectors", "hpm") == 0
+    assert results(tmp_path)["les"] > 0 and not results(tmp_path)["failed"] and ltood_in_process(*command) == 3
+
+
+def test_a_set_may_be_called_val(copy):
+    assert ltood_in_process("extend", copy, "--data.ood.val", "{path: 'photos:aux', limit: 20}") == 0
+    assert ltood_in_process("extend", copy, "--detectors", "knn") == 0
+    assert list(results(copy)["detectors"]["knn"]["sets"]) == ["other_digits", "photos", "val"]
+
+
+def test_repeating_it_draws_the_report_that_a_kill_left_old(copy, monkeypatch):
+    drawn = []
+    assert ltood_in_process("extend", copy, "--detectors", "knn") == 0
+    monkeypatch.setattr("ltood.reporting.publish.write_report", lambda _, path, *more: drawn.append(path))
+    assert ltood_in_process("extend", copy, "--detectors", "knn") == 0
+    assert drawn == [copy / "report.html"]

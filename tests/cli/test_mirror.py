@@ -62,10 +62,16 @@ def test_evaluate_changes_it_only_with_its_own_option_and_reports_keep_the_two_a
     assert ltood_in_process("evaluate", *args, "--mirror", "true") == 0
     assert results(tmp_path / "two")["accuracy"] == results(runs[0])["accuracy"]
     assert ltood.load_classifier(tmp_path / "two").mirrors
+    assert results(tmp_path / "two")["recipe"] == results(runs[0])["recipe"]
     capsys.readouterr()
     assert ltood_in_process("report", runs[1], tmp_path / "two", "--output", tmp_path / "report.html") == 0
     printed = capsys.readouterr().out
     assert "mirror true" in printed and all(f"{results(run)['accuracy']['all']:.2f}" in printed for run in runs)
+
+
+def test_a_model_that_saw_no_flips_is_refused_the_mirror(run, tmp_path, capsys):
+    assert ltood_in_process("evaluate", "--checkpoint", run, "--mirror", "true", "--output", tmp_path) == 2
+    assert "trained without flips" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("change", "cause"), [("no head", "needs the logits"), ("wide", "a column a class")])

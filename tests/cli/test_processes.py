@@ -91,7 +91,7 @@ def with_a_second_process_that(change, command, *args, folder):
     """Run `ltood COMMAND` on two processes, the second of which first runs the code `change`."""
     script = folder / "job.py"
     script.write_text(
-        "import os, ltood.cli, ltood.api.job.lifecycle as lifecycle, ltood.methods as methods\n"
+        "import os, ltood.cli, ltood.api.job.base as lifecycle, ltood.methods as methods\n"
         f"if os.environ.get('LOCAL_RANK') == '1':\n    {change}\nltood.cli.main()\n"
     )
     devices = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--wandb.mode", "disabled"]

@@ -31,7 +31,7 @@ def train(folder, *args, stop_at=None):
         return make_trainer(options, output, [Stopper(), *callbacks], *args, **more)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ltood.cli.train.make_trainer", make)
+        patch.setattr("ltood.api.job.training.make_trainer", make)
         try:
             return ltood_in_process("train", *TINY, *args, "--output", folder)
         except Stop:
@@ -73,10 +73,10 @@ def test_a_changed_config_or_training_set_and_a_finished_run_are_refused(tmp_pat
     assert train(run, *args, stop_at=1) == "stopped"
     assert train(run, *args, "--model.tau", 0.5) == 2
     assert "model.tau was 1.0 and is now 0.5" in capsys.readouterr().err
-    (tmp_path / "train/a/0.png").rename(tmp_path / "train/a/z.png")
+    (tmp_path / "train/a/0.png").rename(tmp_path / "train/b/z.png")
     assert train(run, *args) == 2
-    assert "training images or labels have changed" in capsys.readouterr().err
-    (tmp_path / "train/a/z.png").rename(tmp_path / "train/a/0.png")
+    assert "1 of them have another label, such as" in capsys.readouterr().err
+    (tmp_path / "train/b/z.png").rename(tmp_path / "train/a/z.png")
     assert (
         train(run, *args, "--checkpoint_seconds", 9, "--trainer.log_every_n_steps", 2, "--trainer.profiler", "simple")
         == 0

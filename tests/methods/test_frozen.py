@@ -34,14 +34,6 @@ def photos(root, sizes, strength=0.7, first=0):
     return root
 
 
-@pytest.fixture
-def embedded(monkeypatch, tmp_path):
-    monkeypatch.setenv("LTOOD_CACHE", str(tmp_path / "cache"))
-    seen, forward = [], ltood.Classifier.forward
-    monkeypatch.setattr(ltood.Classifier, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
-    return seen
-
-
 def test_one_folder_is_enough_and_only_new_images_are_embedded(tmp_path, embedded):
     folder = photos(tmp_path / "photos", [30, 20, 12, 8, 2])
     assert ltood_in_process("train", *FROZEN, "--data.train", folder, "--output", tmp_path / "a") == 0
@@ -108,7 +100,7 @@ def test_test_images_choose_nothing(tmp_path, embedded):
 
 
 def test_a_wide_image_keeps_its_edges():
-    preprocessing = ltood.methods.Frozen("narrow", 72, pretrained=False).input_preprocessing()
+    preprocessing = ltood.methods.Frozen("narrow", 72, pretrained=False).preprocessing_at(72)
     wide = Image.new("RGB", (400, 40))
     wide.paste("white", (0, 0, 20, 40))
     assert preprocessing.crop(wide)[:, 0].min() == 255

@@ -16,7 +16,7 @@ from ltood.methods.engine.optimizers import OptimizerConfig
 from tests.support import TINY, ltood_in_process, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
-CLASSES = [getattr(methods, name) for name in methods.__all__ if name not in ("Method", "Frozen")]
+CLASSES = [getattr(methods, name) for name in methods.__all__ if name not in ("Method", "ExposedMethod", "Frozen")]
 NETWORK = {"backbone": "narrow", "backbone_args": {"widths": [8, 16]}, "image_size": 16}
 
 

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 
 from ltood.errors import InputError, unknown
-from ltood.methods import Method
+from ltood.methods.engine.learner import Learner
 
 _CLASS = r"""(?:dot import path string:|Problem with given class_path|Import path) '?([\w.]+)"""
 _KEY = r"""(?:arguments: --|[Oo]ption '|[Kk]ey '|accept option ')([\w.+]+)"""
@@ -21,18 +20,18 @@ def one_line(message: str) -> str:
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """What a constructor raised, from under the parser's own errors."""
+    """Return what a constructor raised, from under the parser's own errors."""
     while not isinstance(error, InputError) and (cause := error.__cause__ or error.__context__):
         error = cause
     return error
 
 
-def _subclass_names(kind: Any) -> list[str]:
+def _subclass_names(kind: type[object]) -> list[str]:
     return [name for child in kind.__subclasses__() for name in (child.__name__, *_subclass_names(child))]
 
 
 def explained(message: str, keys: Iterable[str]) -> InputError:
-    """`keys` are the dotted options that exist."""
+    """Return a parser's error as one clear line. `keys` are the dotted options that exist."""
     option = re.search(r"""Parser key "([\w.+]+)\"""", message)
     where = f"{option[1]}: " if option else ""
     key = re.search(_KEY, message)
@@ -48,7 +47,7 @@ def explained(message: str, keys: Iterable[str]) -> InputError:
     if (name := re.search(_CLASS, message)) and re.search(
         "dot import path|No module|no attribute|not correspond", message
     ):
-        kind = Method if "model" in where or not where else Logger if "logger" in where else Callback
+        kind = Learner if "model" in where or not where else Logger if "logger" in where else Callback
         known = [known for known in _subclass_names(kind) if not known.startswith("_")]
         hint = unknown("class", name[1].rpartition(".")[2], known, show_all=False)
         return InputError(f"{where}{hint} For a class in a file of your own, pass --plugin FILE.")

@@ -11,6 +11,7 @@ MAX_BYTES = 1 << 20
 
 
 def shipped() -> dict[str, Path]:
+    """Return ltood's own config files by name."""
     package = Path(__file__).parents[2]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {file.relative_to(folder).with_suffix("").as_posix(): file for file in sorted(folder.rglob("*.yaml"))}
@@ -26,7 +27,7 @@ def find_config(name: str) -> Path:
 
 
 def _check_syntax(file: Path) -> None:
-    """YAML lets a repeated key replace the first in silence, which would drop an OOD set or a whole section."""
+    """Refuse a file that is no YAML mapping, or that repeats a key, which would replace the first in silence."""
     try:
         require(file.stat().st_size <= MAX_BYTES, f"{file} is over {MAX_BYTES >> 20} MB, too large for a config")
         nodes = [top := yaml.compose(file.read_text(encoding="utf-8-sig"), yaml.SafeLoader)]
@@ -51,7 +52,7 @@ def _check_syntax(file: Path) -> None:
 
 
 def resolve_configs(args: list[str]) -> list[str]:
-    """The arguments, with each --config as the path of a well-formed file."""
+    """Return the arguments, with each --config as the path of a well-formed file."""
     args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     for i, flag in enumerate(args[:-1]):
         if flag in ("--config", "-c"):
@@ -60,8 +61,17 @@ def resolve_configs(args: list[str]) -> list[str]:
     return args
 
 
+def without_shipped(args: list[str]) -> list[str]:
+    """Return resolved arguments less the configs that come with ltood."""
+    own = {file.resolve() for file in shipped().values()}
+    dropped = [
+        i for i, flag in enumerate(args[:-1]) if flag in ("--config", "-c") and Path(args[i + 1]).resolve() in own
+    ]
+    return [arg for i, arg in enumerate(args) if i not in dropped and i - 1 not in dropped]
+
+
 def plugins_named(args: list[str]) -> list[Path]:
-    """The plug-in files of these arguments and of the configs that they pass. Both are the user's own choice."""
+    """Return the plug-in files that these arguments and their configs name. Both are the user's own choice."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--plugin", action="append", default=[])
     parser.add_argument("--config", "-c", action="append", default=[])

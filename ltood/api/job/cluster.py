@@ -11,23 +11,25 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import lightning
 import torch
+from lightning.fabric.strategies import Strategy as FabricStrategy
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import Strategy as TrainerStrategy
 
-from ltood.cli import BAD_INPUT
-from ltood.errors import InputError, require
+from ltood.errors import InputError, RunError, require
 from ltood.runtime import processes
 
 _LAUNCHER = "LTOOD_LAUNCHER_PID"  # for the ranks that Lightning starts from this process
 
+Strategy = TrainerStrategy | FabricStrategy
+
 
 def require_srun() -> None:
-    """The shell of `sbatch` or `salloc` has the job's variables, but only `srun` gives a step's."""
+    """Refuse several SLURM tasks without `srun`. A batch shell has the job's variables, but not a step's."""
     if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
         return
     tasks = int(os.environ["SLURM_NTASKS"])
@@ -39,7 +41,7 @@ def require_srun() -> None:
 
 
 def require_launched(count: int) -> None:
-    """A job that waits for processes which nobody has started would hang."""
+    """Refuse another number of processes than the launcher has started. The job would hang."""
     if TorchElasticEnvironment.detect():
         launched = int(os.environ["WORLD_SIZE"])
     elif SLURMEnvironment.detect():
@@ -52,32 +54,38 @@ def require_launched(count: int) -> None:
     )
 
 
-def _connect(strategy: Any) -> None:
+def _connect(strategy: Strategy) -> None:
     """Start the job's other processes, unless a launcher has. All must come within the strategy's 30 minutes."""
     if strategy.launcher is not None and processes.rank_and_size()[1] == 1:
         strategy.launcher.launch(strategy.setup_environment)
         processes.open_host_group()
 
 
-def meet_before_checks(strategy: Any) -> None:
-    """Checking a large data set can take longer than connecting may, so the processes connect first.
+def meet_before_checks(strategy: Strategy) -> None:
+    """Connect the processes that run already, since checking a large data set can take longer than connecting may.
 
     A process that nobody waits for yet checks first, so that bad input is refused once, before it starts the others.
     """
     if strategy.launcher is None:
         return
-    if strategy.num_nodes > 1 or strategy.cluster_environment.creates_processes_externally:
+    if getattr(strategy, "num_nodes", 1) > 1 or is_launched(strategy):
         _connect(strategy)
 
 
-def meet(strategy: Any) -> None:
+def is_launched(strategy: Strategy) -> bool:
+    """Return whether a launcher, such as torchrun or srun, has started the job's processes."""
+    environment = getattr(strategy, "cluster_environment", None)
+    return environment is not None and environment.creates_processes_externally
+
+
+def meet(strategy: Strategy) -> None:
     """Wait until every process has passed its checks, for up to two days."""
     _connect(strategy)
     processes.wait_for_all()
 
 
 class EndOnSignals(Callback):
-    """Lightning's SIGTERM handler exits with status 0, or hangs. Ending at once loses no checkpoint."""
+    """Lets SIGTERM end the job at once, which loses no checkpoint. Lightning's handler exits with 0, or hangs."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -89,16 +97,16 @@ class EndOnSignals(Callback):
 
 
 def skip_sigterm_broadcast(trainer: Trainer) -> None:
-    """The one private part of Lightning that ltood replaces, and only in its own trainer.
+    """Turn off the broadcast of the SIGTERM flag. It is the one private part of Lightning that ltood replaces.
 
-    Every step broadcasts the flag of that handler and reads it on the host, which waits for the GPU. No option or
+    Every step broadcasts that flag and reads it on the host, which waits for the GPU. No option or
     hook turns this off. If Lightning renames it, ltood is only slower.
     """
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so a CPU step would fault all its activations in again."""
+    """Tell glibc to keep large blocks. Otherwise each CPU step would fault all its activations in again."""
     trim_threshold, mmap_threshold = -1, -3
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
@@ -107,7 +115,7 @@ def keep_freed_memory() -> None:
 
 
 def _follow_parent() -> None:
-    """A rank whose launcher was killed would hold its GPU until a collective times out."""
+    """End this rank when its launcher dies. It would hold its GPU until a collective times out."""
     parent = int(os.environ.get(_LAUNCHER, os.getppid()))  # it may have died while this process was importing torch
 
     def watch() -> None:
@@ -119,8 +127,8 @@ def _follow_parent() -> None:
 
 
 def _explained(error: Exception) -> Exception:
-    """Lightning refuses some options only once it runs. That is bad input, and no fault of a program."""
-    if isinstance(error, InputError):
+    """Return the error to show. Lightning refuses some options only once it runs, and that is bad input."""
+    if isinstance(error, InputError | RunError):
         return error
     if isinstance(error, torch.OutOfMemoryError):
         return InputError("The GPU ran out of memory. Lower data.batch_size, or use more devices.")
@@ -134,9 +142,8 @@ def _explained(error: Exception) -> Exception:
 
 
 @contextmanager
-def job(strategy: Any) -> Iterator[None]:
-    """A process that fails leaves at once and takes its children along: an orderly exit would wait for the others."""
-    keep_freed_memory()
+def job(strategy: Strategy) -> Iterator[None]:
+    """Run a job so that a process that fails leaves at once, with its children. An orderly exit would hang."""
     if "LOCAL_RANK" in os.environ:
         _follow_parent()
     os.environ[_LAUNCHER] = str(os.getpid())
@@ -154,7 +161,7 @@ def job(strategy: Any) -> Iterator[None]:
 
 
 def _fates(children: list[subprocess.Popen[bytes]]) -> Iterator[str]:
-    """How those of the processes that this one started have ended."""
+    """Yield how those of the processes that this one started have ended."""
     deadline = time.monotonic() + 1  # a dying process closes its connections a moment before it has a status
     for child in children:
         with suppress(subprocess.TimeoutExpired):
@@ -167,9 +174,9 @@ def _fates(children: list[subprocess.Popen[bytes]]) -> Iterator[str]:
                 yield f"process {child.pid} ended with status {status}"
 
 
-def _leave(error: Exception, strategy: Any) -> None:
+def _leave(error: Exception, strategy: Strategy) -> None:
     children = getattr(strategy.launcher, "procs", [])
-    if isinstance(error, InputError):
+    if isinstance(error, InputError | RunError):
         print(f"error: {error}", file=sys.stderr)
     elif "by peer" in str(error) or ("gloo" in str(error) and "Broken pipe" in str(error)):
         print("; ".join(["error: another process of this job has stopped", *_fates(children)]), file=sys.stderr)
@@ -178,4 +185,4 @@ def _leave(error: Exception, strategy: Any) -> None:
     sys.stdout.flush()
     for child in children:
         child.kill()
-    os._exit(BAD_INPUT if isinstance(error, InputError) else 1)
+    os._exit(getattr(error, "status", 1))

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -19,18 +19,19 @@ from ltood.callbacks.progress import TrainingProgress
 from ltood.errors import InputError, require
 from ltood.runtime.devices import default_accelerator, default_precision, device_name, gpu_problem
 
-Options = dict[str, Any]
+TrainerOptions = dict[str, Any]
+Runner = TypeVar("Runner", Trainer, Fabric)
 _DDP = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 
 
-def as_list(value: Any) -> list[Any]:
-    """Lightning takes one object or a list of them, and for loggers a boolean too."""
+def as_list(value: object) -> list[Any]:
+    """Return an option as a list. Lightning takes one object or several, and for loggers a boolean too."""
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list) else [value]
 
 
-def _accelerator(options: Options) -> Any:
+def _accelerator(options: TrainerOptions) -> str:
     accelerator, devices = options["accelerator"], options["devices"]
     if accelerator == "auto":
         # A list of indices, or -1 for all, can only mean GPUs.
@@ -46,7 +47,7 @@ def _accelerator(options: Options) -> Any:
     return accelerator
 
 
-def _require_supported(options: Options, accelerator: Any) -> None:
+def _require_supported(options: TrainerOptions, accelerator: str) -> None:
     strategy = options["strategy"]
     is_forked = getattr(strategy, "_start_method", "popen") != "popen"
     require(
@@ -73,9 +74,9 @@ def _require_supported(options: Options, accelerator: Any) -> None:
 
 
 def make_trainer(
-    options: Options, output: Path, callbacks: list[Callback], loggers: list[Logger], has_idle_parameters: bool
+    options: TrainerOptions, output: Path, callbacks: list[Callback], loggers: list[Logger], has_idle_parameters: bool
 ) -> Trainer:
-    """`options` with ltood's own callbacks and loggers, and with its defaults for what they leave unset.
+    """Make a Trainer of `options`, with ltood's own callbacks and loggers, and its defaults for what is unset.
 
     `has_idle_parameters` is for a method whose later stages freeze some.
     """
@@ -119,8 +120,8 @@ def make_trainer(
     return trainer
 
 
-def make_fabric(options: Options) -> Fabric:
-    """The processes of an evaluation, which needs no Trainer. The other options belong to the training."""
+def make_fabric(options: TrainerOptions) -> Fabric:
+    """Make the processes of an evaluation, which needs no Trainer. The other options belong to the training."""
     fabric = _built(
         Fabric, {"accelerator": _accelerator(options)} | {key: options[key] for key in ("devices", "num_nodes")}
     )
@@ -128,7 +129,7 @@ def make_fabric(options: Options) -> Fabric:
     return fabric
 
 
-def _built(kind: Any, settings: Options) -> Any:
+def _built(kind: type[Runner], settings: TrainerOptions) -> Runner:
     cluster.require_srun()  # first, as Lightning reads the variables that srun sets
     try:
         return kind(**settings)
@@ -145,7 +146,7 @@ def process_count(runner: Trainer | Fabric) -> int:
 
 
 def hardware(runner: Trainer | Fabric) -> str:
-    """Such as `4 × NVIDIA H100`, or `1 × CPU (AMD EPYC, 2 threads)`."""
+    """Describe the devices, such as `4 × NVIDIA H100`, or `1 × CPU (AMD EPYC, 2 threads)`."""
     device = runner.strategy.root_device
     name = device_name(device)
     return f"{process_count(runner)} × {f'CPU ({name})' if device.type == 'cpu' else name}"

@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
+import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -33,19 +34,23 @@ class Job:
     def command_line(self) -> str:
         return shlex.join(["ltood", "train", *self.args])
 
-    def option(self, key: str) -> Any:
-        """The last value that a config file or a flag gives `key`, or None. Unlike `train`, this needs no torch."""
+    def option(self, key: str) -> object:
+        """Return the last value that a config file or a flag gives `key`, or None. This needs no torch."""
         found = None
         for flag, text in _flags(self.args):
             if flag == key:
                 found = text
             elif flag == "config":
                 found = flatten(yaml.safe_load(Path(text).read_text(encoding="utf-8-sig"))).get(key, found)
+            elif key.startswith(f"{flag}."):  # a whole section, as a mapping or as a file
+                with suppress(yaml.YAMLError):
+                    section = yaml.safe_load(Path(text).read_text() if os.path.isfile(text) else text)
+                    found = flatten({flag: section}).get(key, found)
         return found
 
 
 def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each `--key value` or `--key=value`."""
+    """Yield each `--key value` or `--key=value`."""
     for arg, following in itertools.pairwise([*args, ""]):
         if arg.startswith("--"):
             key, equals, value = arg.removeprefix("--").partition("=")
@@ -64,7 +69,7 @@ class Study:
     train_args: list[str]
 
     def jobs(self, output: Path) -> list[Job]:
-        """Seeds are the outer loop, so that a study that is cut short has every row once."""
+        """Return the runs. Seeds are the outer loop, so that a study that is cut short has every row once."""
         varied = self._varied()
         methods = self._methods()
         seeds = list(dict.fromkeys(self.seeds))
@@ -98,7 +103,7 @@ class Study:
         return varied
 
     def _methods(self) -> list[tuple[str, list[str]]]:
-        """Each method's part of a folder's name, and the arguments that choose it."""
+        """Return each method's part of a folder's name, and the arguments that choose it."""
         for file in self.plugins:
             require(Path(file).expanduser().is_file(), f"The plug-in {file} does not exist")
         if not self.methods:
@@ -118,8 +123,16 @@ class Study:
         return [f"--model={classes[method]}"]
 
 
+def shard_of(jobs: list[Job], text: str) -> list[Job]:
+    """Return part I of N equal parts of the jobs, for the text `I/N`."""
+    part, _, parts = text.partition("/")
+    is_valid = part.isdecimal() and parts.isdecimal() and int(part) < int(parts)
+    require(is_valid, f"--shard must be I/N with I from 0 to N - 1, such as 0/4, and not {text}")
+    return jobs[int(part) :: int(parts)]
+
+
 def shipped_methods() -> dict[str, list[str]]:
-    """The configs that make up each method. `imagenet/patt` is `patt`, followed by its ImageNet recipe."""
+    """Return the configs that make up each method. `imagenet/patt` is `patt`, followed by its ImageNet recipe."""
     names = [name.removeprefix("methods/") for name in shipped() if name.startswith("methods/")]
     methods = {name: [f"methods/{name}"] for name in names if "/" not in name}
     for name in names:
@@ -131,7 +144,7 @@ def shipped_methods() -> dict[str, list[str]]:
 
 
 def _method_classes(plugin_files: Sequence[str]) -> dict[str, str]:
-    """The import path of every method that a plug-in defines, by its `name` and by the name of its class."""
+    """Return the import path of every method that a plug-in defines, by its `name` and by the name of its class."""
     from ltood.methods import Method
 
     plugins.load_installed()
@@ -165,6 +178,6 @@ def split_values(text: str) -> list[str]:
 
 
 def _path_safe(text: str) -> str:
-    """Text that had to be changed gains a digest, so that two values never share a folder."""
+    """Return text that can be in a folder's name. If changed it gains a digest, so no two values share a folder."""
     safe = re.sub(r"[^\w.+-]+", "_", text).strip("_")[:40]
     return text if safe == text else f"{safe}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"

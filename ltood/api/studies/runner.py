@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,9 @@ from rich.text import Text
 
 from ltood.api.studies.grid import Job
 from ltood.api.studies.slots import Slot
-from ltood.cli import ALREADY_FINISHED
-from ltood.errors import InputError
+from ltood.errors import AlreadyFinishedError, InputError
 
+ALREADY_FINISHED = AlreadyFinishedError.status
 TRAIN = (sys.executable, "-m", "ltood", "train")
 POLL_SECONDS = 0.2
 LOG_EVERY_SECONDS = 60  # where the output is a file, which cannot be redrawn
@@ -35,7 +36,7 @@ class Attempt:
     log: Path
 
     def last_lines(self, count: int) -> list[str]:
-        """A progress bar ends its lines with a carriage return, so its latest state counts as a line."""
+        """Return the end of its log. A progress bar's latest state counts as a line."""
         with self.log.open("rb") as file:
             file.seek(max(self.log.stat().st_size - 4096, 0))
             lines = [Text.from_ansi(line).plain.strip() for line in file.read().decode(errors="replace").splitlines()]
@@ -43,7 +44,7 @@ class Attempt:
 
 
 def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], logs: Path) -> list[Job]:
-    """Returns the jobs that failed. With several slots, each job's output goes to a file in `logs`."""
+    """Run the jobs, and return those that failed. With several slots, their output goes to files in `logs`."""
     with _termination_as_exit():
         failed = _in_turn(jobs) if len(slots) == 1 else _side_by_side(jobs, slots, logs)
     return [job for job in jobs if job in failed]
@@ -51,7 +52,10 @@ def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], logs: Path) -> list[Job
 
 @contextmanager
 def _termination_as_exit() -> Iterator[None]:
-    """SIGTERM would otherwise end this process at once, and leave its runs going."""
+    """Turn SIGTERM into an exit that stops the runs. It would otherwise leave them going."""
+    if threading.current_thread() is not threading.main_thread():  # no other can have a handler
+        yield
+        return
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         yield

@@ -19,7 +19,7 @@ class Slot:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name them."""
+    """Return the GPUs, as CUDA_VISIBLE_DEVICES would name them."""
     import torch
 
     count = torch.cuda.device_count()
@@ -29,7 +29,7 @@ def visible_gpus() -> list[str]:
 
 
 def usable_cores() -> list[list[int]]:
-    """The logical CPUs that this process may use, by physical core, since two runs must not share one."""
+    """Return the logical CPUs that this process may use, by physical core, since two runs must not share one."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = defaultdict(list)
     for cpu in sorted(cpus):
@@ -39,7 +39,7 @@ def usable_cores() -> list[list[int]]:
 
 
 def share_machine(jobs: Sequence[Job], parallel: int | None) -> list[Slot]:
-    """`parallel` slots; by default as many as the GPUs allow, and one where there are none."""
+    """Return `parallel` slots; by default as many as the GPUs allow, and one where there are none."""
     require(parallel is None or parallel >= 1, f"--parallel must be 1 or more, and not {parallel}")
     if parallel == 1 or (parallel is None and len(jobs) <= 1):
         return [Slot()]
@@ -70,7 +70,7 @@ def share_machine(jobs: Sequence[Job], parallel: int | None) -> list[Slot]:
 
 
 def _core_shares(count: int) -> list[list[list[int]]]:
-    """Cores that do not divide evenly stay idle. With fewer cores than runs, a core's logical CPUs count as cores."""
+    """Divide the cores equally, leaving the rest idle. With fewer cores than runs, logical CPUs count as cores."""
     cores = usable_cores()
     if len(cores) < count:
         cores = [[cpu] for core in cores for cpu in core]

@@ -26,10 +26,7 @@ class Batch(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a step wants: how many views of each image, and how many auxiliary images for each.
-
-    A method that wants no view reads the training images itself.
-    """
+    """What a step wants: how many views of each image, and how many auxiliary images for each."""
 
     views: int = 1
     aux: int = 0
@@ -60,7 +57,7 @@ class TrainLoader:
     def __post_init__(self) -> None:
         self.sets = [self.train] if self.aux is None else [self.train, self.aux]
         self.streams = not all(resident.is_small(images, self.preprocessing) for images in self.sets)
-        self.stores: list[Any] = []
+        self.stores: list[Any] = []  # tensors, or DownscaledImages
 
     def __len__(self) -> int:
         return len(self.train) // self.batch_size
@@ -106,7 +103,7 @@ class TrainLoader:
             side = self.preprocessing.side
             self.stores = [DownscaledImages(s, side, per_image * len(s)) for s in self.sets]
 
-        def crops(store: DownscaledImages, indices: np.ndarray, views: int, rng: Any) -> list[Tensor]:
+        def crops(store: DownscaledImages, indices: np.ndarray, views: int, rng: np.random.Generator) -> list[Tensor]:
             size = self.preprocessing.size
             each = [random_resized_crops(store[int(i)], size, self.min_area, views, rng) for i in indices]
             return [torch.stack(view).permute(0, 3, 1, 2) for view in zip(*each, strict=True)]

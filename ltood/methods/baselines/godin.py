@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ltood.data.loading.loaders import Batch
 from ltood.methods.base import Method
@@ -23,8 +23,8 @@ class GODIN(Method):
         super().__init__(**kwargs)
         self.prior_weight = prior_weight
 
-    def undecayed(self) -> list[Any]:
-        return [self.classifier.head.linear.weight]
+    def undecayed(self) -> list[nn.Parameter]:
+        return list(self.classifier.head.linear.parameters())
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.classifier.head(self.embed(batch)[0])

@@ -1,17 +1,22 @@
 """Training steps as CUDA graphs. On small images a GPU otherwise waits for Python to launch each of 400 kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import timm
 import torch
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
+from ltood.data.loading.loaders import Batch
 from ltood.data.loading.resident import MAX_SIDE
 from ltood.errors import require
-from ltood.methods.engine.trainer_settings import class_path_of
+from ltood.methods.engine.trainer_settings import callbacks_of, class_path_of
 from ltood.models.networks import NETWORKS
 from ltood.settings import only_watches
+
+if TYPE_CHECKING:
+    from ltood.methods.base import Method
 
 
 class Replay:
@@ -23,12 +28,12 @@ class Replay:
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._key: Any = None
+        self._key: object = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: list[Tensor] = []
         self._outputs: Any = None
 
-    def __call__(self, function: Callable[..., Any], key: Any, inputs: Sequence[Tensor]) -> Any:
+    def __call__(self, function: Callable[..., Any], key: object, inputs: Sequence[Tensor]) -> Any:
         key = (key, [tensor.shape for tensor in inputs])
         if key != self._key:
             self._key, self._graph, self._outputs = key, None, None
@@ -43,7 +48,7 @@ class Replay:
         return self._outputs
 
     def _warm_up(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        """cuDNN and cuBLAS set themselves up for the recording's stream, which they cannot do while it records."""
+        """Run the function on the recording's stream. cuDNN and cuBLAS cannot set themselves up while it records."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             outputs = function(*inputs)
@@ -51,27 +56,68 @@ class Replay:
         return outputs
 
 
-def uses_graphs(method: Any, trainer: Any) -> bool:
-    """What `model.cuda_graph` comes to. Unset, it holds only where all the code in a step is known to allow it."""
+class ReplayedLoss:
+    """A method's loss with its backward pass, as one graph."""
+
+    def __init__(self, method: "Method") -> None:
+        self._method = method
+        self._replay = Replay()
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+
+    def __call__(self, batch: Batch) -> Tensor:
+        method, views = self._method, len(batch.views)
+
+        def both_passes(labels: Tensor, *images: Tensor) -> tuple[Tensor, list[tuple[nn.Parameter, Tensor | None]]]:
+            method.zero_grad()
+            loss = method.loss(Batch(list(images[:views]), labels, (*images, None)[views], batch.cropped))
+            with torch.autocast(method.device.type, enabled=False):
+                loss.backward()
+            return loss.detach(), [(parameter, parameter.grad) for parameter in method.parameters()]
+
+        inputs = [batch.labels, *batch.views, *([] if batch.aux is None else [batch.aux])]
+        loss, self._gradients = self._replay(both_passes, method.phase(), inputs)
+        return loss.clone()
+
+    def backward(self) -> None:
+        """Give each parameter the gradient that the last replay worked out."""
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+
+
+class ReplaySteps(Callback):
+    """Turns a method's steps into CUDA graphs for one training, where `uses_graphs` says so."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if uses_graphs(pl_module, trainer):
+            pl_module.replayed_loss = ReplayedLoss(pl_module)
+            if hasattr(optimizer := trainer.optimizers[0], "replay"):  # Muon; torch's own are fused
+                optimizer.replay = Replay()
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        pl_module.replayed_loss = None
+
+
+def uses_graphs(method: "Method", trainer: Trainer) -> bool:
+    """Return whether to use CUDA graphs. By default they are used only where all the code in a step is known."""
     require_possible_graphs(method, trainer)
     if method.cuda_graph is not None or _obstacle(method, trainer):
         return bool(method.cuda_graph)
     return (
         method.preprocessing.size <= MAX_SIDE  # larger images keep a GPU busy, and a graph would hold their memory
-        and method.needs(0, 0).views > 0
         and class_path_of(method).startswith("ltood.methods.")
         and (method.backbone in NETWORKS or type(method.classifier.backbone) is timm.models.ResNet)
-        and all(only_watches(class_path_of(callback)) for callback in trainer.callbacks)
+        and all(only_watches(class_path_of(callback)) for callback in callbacks_of(trainer))
         and not _has_hooks(method)
     )
 
 
-def require_possible_graphs(method: Any, trainer: Any) -> None:
+def require_possible_graphs(method: "Method", trainer: Trainer) -> None:
+    """Refuse `model.cuda_graph true` where no graph can be recorded."""
     obstacle = _obstacle(method, trainer)
     require(not (method.cuda_graph and obstacle), f"model.cuda_graph {obstacle}; leave it unset")
 
 
-def _obstacle(method: Any, trainer: Any) -> str | None:
+def _obstacle(method: "Method", trainer: Trainer) -> str | None:
     if trainer.strategy.root_device.type != "cuda" or trainer.world_size > 1:
         return "needs training on one GPU"
     if trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed":
@@ -82,6 +128,6 @@ def _obstacle(method: Any, trainer: Any) -> str | None:
 
 
 def _has_hooks(model: nn.Module) -> bool:
-    """Such as those of `wandb.watch`. A replay would not call them."""
+    """Return whether the model has hooks, such as those of `wandb.watch`. A replay would not call them."""
     on_modules = (m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules())
     return any(on_modules) or any(parameter._backward_hooks for parameter in model.parameters())

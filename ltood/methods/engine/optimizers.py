@@ -46,7 +46,7 @@ class OptimizerConfig:
         require(0 <= self.warmup < 1 and 0 <= self.momentum < 1, "optimizer.warmup and momentum are in [0, 1)")
 
     def factor(self, step: int, steps: int) -> float:
-        """The share of the peak learning rate at `step`, counted from 0."""
+        """Return the share of the peak learning rate at `step`, counted from 0."""
         rise = round(self.warmup * steps)
         if self.warmup:
             rise = max(rise, min(self.least_warmup_steps, steps // 2))
@@ -61,9 +61,9 @@ class OptimizerConfig:
         return left + (1 - left) * self.final_lr / self.lr
 
     def build(
-        self, module: nn.Module, backbone: nn.Module, undecayed: list[Any], fused: bool, bf16: bool = False
+        self, module: nn.Module, backbone: nn.Module, undecayed: list[nn.Parameter], fused: bool, bf16: bool = False
     ) -> torch.optim.Optimizer:
-        """`fused` asks for torch's fused kernels, and `bf16` for Muon's products in that type."""
+        """Make the optimiser. `fused` asks for torch's fused kernels, and `bf16` for Muon's products in that type."""
         layers = (m for m in backbone.modules() if isinstance(m, nn.Conv2d | nn.Linear))
         matrices = {id(layer.weight) for layer in layers} if self.name == "muon" else set()
         spared = {id(parameter) for parameter in undecayed}

@@ -1,24 +1,34 @@
 """What a method needs of the Trainer that fits it, and what it records of it."""
 
-from typing import Any
-
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
 
 from ltood.errors import require
-from ltood.settings import TRAINER_OPTIONS, training_settings
+from ltood.provenance import Clock
+from ltood.settings import TRAINER_OPTIONS
 
 
-def require_float32_weights(precision: str) -> None:
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return getattr(trainer, "callbacks", [])  # which Lightning sets, but does not declare
+
+
+def clock_of(trainer: Trainer) -> Clock | None:
+    """Return the callback that measures the cost, if the trainer has one."""
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Clock)), None)
+
+
+def require_float32_weights(trainer: Trainer) -> None:
+    """Refuse a precision that changes the type of the weights."""
     require(
-        precision == "32-true" or not precision.endswith("-true"),
-        f"trainer.precision {precision} would change the type of the weights, which ltood's optimisers, detectors "
-        "and checkpoints take to be float32. Use bf16-mixed or 32-true.",
+        trainer.precision == "32-true" or not trainer.precision.endswith("-true"),
+        f"trainer.precision {trainer.precision} would change the type of the weights, which ltood's optimisers, "
+        "detectors and checkpoints take to be float32. Use bf16-mixed or 32-true.",
     )
 
 
-def require_fixed_steps(callbacks: list[Any]) -> None:
-    for callback in callbacks:
+def require_fixed_steps(trainer: Trainer) -> None:
+    """Refuse callbacks that change the number or size of the steps."""
+    for callback in callbacks_of(trainer):
         require(
             not isinstance(callback, BatchSizeFinder | GradientAccumulationScheduler | LearningRateFinder),
             f"{type(callback).__name__} changes the steps of a training, over which ltood has laid out its schedule "
@@ -26,26 +36,20 @@ def require_fixed_steps(callbacks: list[Any]) -> None:
         )
 
 
-def settings_in_python(method: LightningModule) -> dict[str, Any]:
-    """The `training_settings` of a method that no config describes. A callback is known by its plain attributes."""
-    trainer: Any = method.trainer
-    options = {key: getattr(trainer, key, None) for key in TRAINER_OPTIONS}
-    options["callbacks"] = [
-        {
-            "class_path": class_path_of(callback),
-            "init_args": {k: v for k, v in vars(callback).items() if isinstance(v, bool | int | float | str)},
-        }
-        for callback in trainer.callbacks
-    ]
-    model = {"class_path": class_path_of(method), "init_args": dict(method.hparams)}
-    config = {"model": model, "trainer": options, "data": {"batch_size": trainer.datamodule.batch_size}}
-    settings = training_settings(config, trainer.world_size, trainer.precision)
-    if any(type(module).__name__.startswith("SyncBatchNorm") for module in method.modules()):
-        settings["trainer.sync_batchnorm"] = True
-    return settings
+def trainer_section(trainer: Trainer) -> dict[str, object]:
+    """Describe a Trainer that was made in Python as a config's `trainer` section would."""
+    section: dict[str, object] = {key: getattr(trainer, key, None) for key in TRAINER_OPTIONS}
+    return section | {"callbacks": [callback_entry(callback) for callback in callbacks_of(trainer)]}
 
 
-def class_path_of(instance: object) -> str:
-    kind = type(instance)
+def callback_entry(callback: Callback) -> dict[str, object]:
+    """Describe a callback by its class and its plain attributes."""
+    plain = {key: value for key, value in vars(callback).items() if isinstance(value, bool | int | float | str)}
+    return {"class_path": class_path_of(callback), "init_args": plain}
+
+
+def class_path_of(thing: object) -> str:
+    """Return the name under which a config imports a class, or the class of an object."""
+    kind = thing if isinstance(thing, type) else type(thing)
     module = "ltood.methods" if kind.__module__.startswith("ltood.methods.") else kind.__module__
     return f"{module}.{kind.__qualname__}"

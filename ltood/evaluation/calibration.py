@@ -1,0 +1,98 @@
+"""Which known images set the thresholds, which give the figures, and how each is scored as a new image would be."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ltood.detectors import Detector
+from ltood.errors import InputError, require
+from ltood.evaluation.crossval import out_of_fold
+from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer
+from ltood.features.bank import MADE_UP, Bank
+from ltood.features.embedded import Embedded
+from ltood.metrics.thresholds import calibration_half
+from ltood.models.classifier import Output
+from ltood.results import HeldOut, TestedOn
+
+NOTHING_HELD_OUT = "The model has seen the training images, so it needs data.val or data.test to be measured on"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Known images that neither the head nor the detectors were fitted to, held out or cross-validated.
+
+    | There is | Thresholds from | Figures from |
+    |---|---|---|
+    | `val` | `val` | `test`, or else `val` |
+    | no `val`, and folds | cross-validation | `test`, or else cross-validation |
+    | neither | every other test image | `test`; the rejection rates from its other half |
+
+    Attributes:
+        sets_threshold: A mask of `held`: the images that set the thresholds.
+        rated: A mask of `tested`: the images that give the rejection rates.
+        predicted: The class that the model gives each image of `tested`, if it has logits.
+        from_folds: The scores that the folds' models gave, by detector and then by the set's key.
+        problems: What stopped a detector in the folds.
+    """
+
+    on: HeldOut
+    held: Embedded
+    sets_threshold: np.ndarray
+    tested_on: TestedOn
+    tested: Embedded
+    rated: np.ndarray
+    predicted: np.ndarray | None
+    from_folds: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    problems: Problems = field(default_factory=dict)
+
+    def scores(self, scorer: Scorer, label: str, detector: Detector, key: str, embedded: Embedded) -> np.ndarray:
+        """Return a detector's scores of a set, on the scale of the known images that they are compared with."""
+        if label in self.problems:
+            raise self.problems[label]
+        found = self.from_folds.get(label, {}).get(key)
+        return scorer.score(detector, embedded) if found is None else found
+
+
+def predictions(embedded: Embedded) -> np.ndarray | None:
+    """Return the class that the model gives each image, if it has logits."""
+    return Output(**embedded.outputs).class_logits.argmax(1).numpy() if "logits" in embedded.outputs else None
+
+
+def calibrate(bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig]) -> Calibration:
+    """Choose the known images that a bank is measured on, and cross-validate the detectors if it must."""
+    on: HeldOut
+    from_folds: dict[str, dict[str, np.ndarray]] = {}
+    problems: Problems = {}
+    if bank.val:
+        on, held, predicted = "part of train" if bank.held_out else "val", bank.val, predictions(bank.val)
+    elif bank.folds is not None:
+        on = "cross-validation"
+        held, predicted, from_folds = out_of_fold(bank, scorer, configs, _compared_with_folds(bank), problems)
+    elif bank.test:
+        half = calibration_half(bank.test.labels)
+        return Calibration("half of test", bank.test, half, "test", bank.test, ~half, predictions(bank.test))
+    else:
+        raise InputError(NOTHING_HELD_OUT)
+    tested, tested_on = (bank.test, "test") if bank.test else (held, on)
+    if tested_on in ("cross-validation", "part of train") and bank.is_own_train:
+        _require_most_classes(bank, held)
+    predicted = predictions(tested) if bank.test else predicted
+    masks = np.ones(len(held), dtype=bool), np.ones(len(tested), dtype=bool)
+    return Calibration(on, held, masks[0], tested_on, tested, masks[1], predicted, from_folds, problems)  # type: ignore[arg-type]
+
+
+def _compared_with_folds(bank: Bank) -> dict[str, Embedded]:
+    """Return the outliers whose scores are set against the cross-validated ones."""
+    roles = ("ood_val",) if bank.test else ("ood", "ood_val")
+    sets = {key: embedded for role, key, embedded in bank.items() if role in roles}
+    return sets | ({MADE_UP: bank.made_up} if bank.made_up else {})
+
+
+def _require_most_classes(bank: Bank, held: Embedded) -> None:
+    """Refuse figures that would leave out the classes of most of the images."""
+    uncovered = int(np.isin(bank.train.labels, held.labels, invert=True).sum())
+    require(
+        uncovered <= len(bank.train) / 2,
+        f"{uncovered:,} of the {len(bank.train):,} training images are of classes that have nothing to hold out: each "
+        "is one image, one group, or near-duplicates of one shot. No figure could cover them, so add data.val.",
+    )

@@ -1,0 +1,138 @@
+"""Running a model over sets of images, once each."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ltood.data.duplicates.identity import as_number
+from ltood.data.images import ImageSet, digest
+from ltood.data.loading.loaders import EvalLoader
+from ltood.errors import InputError
+from ltood.features.cache import FeatureCache
+from ltood.features.embedded import Embedded, joined
+from ltood.models.classifier import Classifier
+from ltood.runtime import processes
+from ltood.runtime.progress import progress
+
+DIGESTS = "digests"  # travels with the outputs, between processes and through the cache
+IMAGES_A_CACHE_FILE = 512  # a killed job loses no more than these
+
+Outputs = dict[str, Tensor]
+
+
+def weights_id(module: nn.Module, description: str) -> str:
+    """Return a digest of a module's weights and of a description."""
+    weights = (digest(tensor.float().cpu().numpy().tobytes()) for tensor in module.state_dict().values())
+    return digest(description.encode(), *weights).hex()
+
+
+def model_id(model: Classifier) -> str:
+    """Return a digest of the weights, preprocessing, views and plug-in code.
+
+    What earlier formats lacked counts only where it is unusual, so that their models keep their ids.
+    """
+    usual = {"bits": (None, 16), "round_down": (False,)}
+    fields = {key: value for key, value in asdict(model.preprocessing).items() if value not in usual.get(key, ())}
+    description = f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
+    if model.architecture and model.architecture.code:
+        description += json.dumps(sorted(model.architecture.code.values()))
+    return weights_id(model, f"{description} and its mirror" if model.mirrors else description)
+
+
+@dataclass
+class Extractor:
+    """Runs a model over sets of images. Use it inside `evaluating`.
+
+    A frozen backbone's outputs go through the feature cache.
+    """
+
+    model: Classifier
+    workers: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.mean.device
+
+    def batches(self, images: ImageSet, action: str) -> Iterator[Tensor]:
+        """Yield all of the images on this process's device, as uint8 (N, 3, S, S)."""
+        loader = EvalLoader(images, self.model.preprocessing, self.device, self.workers)
+        return (batch.images for batch in progress(loader, f"{action} {images}", unit="batch"))
+
+    def embed(self, images: ImageSet, logits: bool = True, everywhere: bool = False) -> Embedded | None:
+        """Embed a set, each process its share. The first gets the result, or with `everywhere` all of them.
+
+        Without `logits` those are dropped if the head can give them again: they can be larger than the features.
+        """
+        loader = EvalLoader(images, self.model.preprocessing, self.device, self.workers, *processes.rank_and_size())
+        keeps_logits = logits or self.model.head.affine()[0] is None
+        if self.cache:
+            share = self._through_cache(self.cache, images.take(loader.share), keeps_logits)
+        else:
+            outputs: Outputs = {}
+            for rows, batch in self._run(loader, keeps_logits):
+                _fill(outputs, len(loader.share), rows, batch)
+            share = (outputs, 0)
+        shares = processes.gather_everywhere(share) if everywhere else processes.gather(share)
+        if not shares:
+            return None
+        outputs = dict(joined([part for part, _ in shares]))
+        digests = outputs.pop(DIGESTS).numpy()
+        if len(bad := (~outputs["features"].sum(1).isfinite()).nonzero()):
+            raise InputError(f"The model's features for {images.name(int(bad[0]))} contain NaN or infinity")
+        return Embedded(outputs, images.labels, digests, images, images.groups, sum(cached for _, cached in shares))
+
+    def _run(self, loader: EvalLoader, keeps_logits: bool) -> Iterator[tuple[slice, Outputs]]:
+        """Yield each batch's rows in the loader's share, and its outputs."""
+        run = self.model.look if keeps_logits else self.model
+        done = 0
+        for batch in progress(loader, f"Embedding {loader.images}", unit="batch"):
+            if count := len(batch.images):
+                named = run(batch.images).named()
+                outputs = {name: values.cpu() for name, values in named.items() if keeps_logits or name != "logits"}
+                yield slice(done, done + count), outputs | {DIGESTS: batch.digests}
+                done += count
+
+    @cached_property
+    def cache(self) -> FeatureCache | None:
+        """The cache of this backbone, with these weights, this code and this preprocessing."""
+        model, architecture = self.model, self.model.architecture
+        if model.provenance.probe is None or architecture is None:
+            return None
+        backbone = asdict(replace(architecture, num_classes=0, code=model.own_code()))
+        description = json.dumps([backbone, asdict(model.preprocessing), model.midlevel], sort_keys=True)
+        return FeatureCache(weights_id(model.backbone, description))
+
+    def _through_cache(self, cache: FeatureCache, images: ImageSet, keeps_logits: bool) -> tuple[Outputs, int]:
+        """Return the outputs, and how many images did not have to be embedded."""
+        if not len(images):
+            return {}, 0
+        keys = np.array([as_number(key) for key in images.each(images.store.content_key, "Looking up")])
+        outputs: Outputs = {}
+        found, kept = cache.read(keys)
+        _fill(outputs, len(images), torch.from_numpy(found), kept)
+        del kept
+        missing = np.setdiff1d(np.arange(len(images)), found)
+        written = 0
+        loader = EvalLoader(images.take(missing), self.model.preprocessing, self.device, self.workers)
+        for rows, batch in self._run(loader, keeps_logits=False) if len(missing) else ():
+            _fill(outputs, len(images), torch.from_numpy(missing[rows]), batch)
+            if rows.stop - written >= IMAGES_A_CACHE_FILE or rows.stop == len(missing):
+                new = missing[written : rows.stop]
+                cache.write(keys[new], {name: values[torch.from_numpy(new)] for name, values in outputs.items()})
+                written = rows.stop
+        if keeps_logits:
+            outputs["logits"] = self.model.head.logits(outputs["features"].to(self.device)).cpu()
+        return outputs, len(found)
+
+
+def _fill(outputs: Outputs, count: int, rows: slice | Tensor, part: Outputs) -> None:
+    """Put some rows into outputs of `count` rows, which are made when first needed. Joining them would copy all."""
+    for name, values in part.items():
+        if name not in outputs:
+            outputs[name] = values.new_empty((count, *values.shape[1:]))
+        outputs[name][rows] = values
