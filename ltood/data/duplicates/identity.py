@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from PIL import Image
 
+from ltood.data.decoding.memory import strips
 from ltood.data.images import ImageSet, digest
 
 UNKNOWN = 0  # stands for the digest of an image that is not decoded yet
@@ -18,7 +19,8 @@ def pixel_digest(image: Image.Image) -> int:
     True
     """
     state = hashlib.sha256(str(image.size).encode())
-    state.update(image.tobytes())
+    for box in strips(*image.size):
+        state.update((image if box[3] - box[1] == image.height else image.crop(box)).tobytes())
     return as_number(state.digest())
 
 

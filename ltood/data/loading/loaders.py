@@ -183,4 +183,5 @@ class EvalLoader:
             image = part.open(index)
             crops[index] = self.preprocessing.crop(image)
             digests[index] = pixel_digest(image)
+            del image  # or the next one would be decoded beside it
         return torch.from_numpy(crops), torch.tensor(part.labels), torch.from_numpy(digests)
