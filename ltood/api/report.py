@@ -1,20 +1,36 @@
 """`ltood.report`: compare finished runs in one HTML file, and export its tables and figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, get_args
 
-from ltood.api.hints import StrPath, as_paths
-from ltood.errors import require
+from ltood import files
+from ltood.api.hints import SEVERAL, StrPath, as_paths
+from ltood.errors import require, unknown
+
+Paper = Literal["cifar10_lt", "cifar100_lt", "imagenet100_lt"]
+Format = Literal["pdf", "svg", "png"]
+Metric = Literal["auroc", "aupr", "aupr_in", "fpr95", "fpr95_id", "oscr"]
 
 
 def report(
     runs: StrPath | Sequence[StrPath],
     *,
     output: StrPath = "report.html",
-    paper: Literal["cifar10_lt", "cifar100_lt", "imagenet100_lt"] | None = None,
+    paper: Paper | None = None,
     export: StrPath | None = None,
-    figures: Literal["pdf", "svg", "png"] = "pdf",
+    figures: Format = "pdf",
+    score: str | None = None,
+    baseline: str | None = None,
+    columns: Annotated[Sequence[str], SEVERAL] = (),
+    metrics: Annotated[Sequence[Metric], SEVERAL] = ("auroc", "aupr", "fpr95"),
+    order: Annotated[Sequence[str], SEVERAL] = (),
+    names: Annotated[Mapping[str, str] | Sequence[str], SEVERAL] = (),
+    digits: int = 2,
+    deviations: bool = False,
+    wandb: bool = False,
+    project: str | None = None,
+    entity: str | None = None,
     verbose: bool = False,
 ) -> Path:
     """Compare finished runs in one HTML report.
@@ -24,28 +40,90 @@ def report(
     Args:
         runs: Run folders, or folders of them.
         output: The HTML file to write.
-        paper: Add this table of the HPM paper as a labelled layer.
+        paper: Add this table of the HPM paper, in rows and points that are marked as the paper's.
         export: Also write Markdown, CSV, LaTeX and the figures into this folder.
         figures: The exported figures' format.
+        score: Each row's detector, which is `own` (that of the method's authors, or else the default one), `default`
+            or a detector's name. Without it, the methods' table shows `own`, and the cost charts show the best of the
+            HPM paper's six scores.
+        baseline: The row or method to compare the others with, with intervals over seeds and images.
+        columns: The columns of the methods' table, in order. Each is an OOD set, a group of them, or one of score,
+            sets, groups, mean, full_spectrum, accuracy, shifted, ece, aurc, cost and shots.
+        metrics: The metrics that it gives for each set.
+        order: The rows or methods that come first, in this order.
+        names: What to call methods, rows, detectors and sets, each as OLD=NEW, or from Python as a mapping.
+        digits: The decimals of its figures.
+        deviations: Give the deviation over seeds of all its figures, and not only of the mean and the accuracy.
+        wandb: Also send the tables and the cost charts to W&B, as one run.
+        project: The W&B project; by default WANDB_PROJECT, or `ltood`.
+        entity: The W&B team or user.
         verbose: Print every table with its explanation.
 
     Returns:
         The report's path.
     """
-    from ltood.reporting.grouping.comparison import compare
+    from ltood.reporting.grouping.comparison import compare, presented
     from ltood.reporting.grouping.paper import paper_rows
+    from ltood.reporting.grouping.presentation import Presentation
     from ltood.reporting.grouping.runs import find_folders
-    from ltood.reporting.outputs import export as exporting
+    from ltood.reporting.outputs.export import exported_files
     from ltood.reporting.outputs.html import write_report
     from ltood.reporting.outputs.terminal import print_comparisons
+    from ltood.reporting.tables.methods import COLUMNS
 
     path = Path(output).expanduser()
     require(path.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables")
-    comparisons = compare(find_folders([Path(run) for run in as_paths(runs)]))
-    rows = paper_rows(paper) if paper else []
-    write_report(comparisons, path, rows)
-    if export:
-        exporting.export(comparisons, Path(export).expanduser(), figures, rows)
+    require(0 <= digits <= 6, f"--digits is from 0 to 6, and not {digits}")
+    require(wandb or not (project or entity), "--project and --entity say where --wandb sends the report; add --wandb")
+    folders = find_folders([Path(run) for run in as_paths(runs)])
+    sets = [
+        name
+        for one in folders
+        for record in one.results["detectors"].values()
+        for name in (*record["sets"], *record["ood_groups"])
+    ]
+    shown = Presentation(
+        score=score,
+        columns=_among("column", columns, [*COLUMNS, *sets]),
+        metrics=_among("metric", metrics, get_args(Metric)),
+        order=_listed(order),
+        names=_mapping(names),
+        digits=digits,
+        deviations=deviations,
+        baseline=baseline,
+        paper=paper_rows(*_among("table of the paper", paper, get_args(Paper))) if paper else (),
+    )
+    comparisons = presented(compare(folders), shown)
+    exported = exported_files(comparisons, *_among("format", figures, get_args(Format))) if export else {}
+    write_report(comparisons, path)
+    for name, content in exported.items():
+        files.write(Path(export or "").expanduser() / name, content)
     print_comparisons(comparisons, verbose)
-    print(f"Report: {path}")
+    print(f"Report: {path}" + (f"\nTables and figures: {export}" if export else ""))
+    if wandb:
+        from ltood.reporting.outputs.tracking import Tracking, log_report
+
+        study = path.absolute().parent.name
+        tracking = Tracking(project=project, entity=entity, name=f"{study}/{path.stem}", group=study, tags=["report"])
+        require(tracking.chosen_mode() != "disabled", "The report is written, but WANDB_MODE turns W&B off")
+        log_report(comparisons, tracking, path.with_name(f"{path.stem}_wandb"))
     return path
+
+
+def _listed(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+
+
+def _among(kind: str, given: str | Sequence[str], known: Sequence[str]) -> list[str]:
+    """Return one name or several as a list, and refuse any that is not known."""
+    for name in _listed(given):
+        if name not in known:
+            raise unknown(kind, name, dict.fromkeys(known))
+    return _listed(given)
+
+
+def _mapping(names: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
+    pairs = names.items() if isinstance(names, Mapping) else [text.partition("=")[::2] for text in _listed(names)]
+    for old, new in pairs:
+        require(new.strip(), f"--names takes OLD=NEW, and '{old}' has no new name")
+    return {old.strip(): new.strip() for old, new in pairs}

@@ -1,6 +1,8 @@
-"""How much of a difference in AUROC is the luck of which images were tested."""
+"""How much of a difference in AUROC is the luck of which images were tested, and of the seeds."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,3 +65,39 @@ def interval(values: np.ndarray, measured: float | None = None) -> tuple[float, 
     if measured is not None:
         ends.append(measured)
     return float(min(ends)), float(max(ends))
+
+
+class Gain(NamedTuple):
+    """One method's figure, in percent, against another's.
+
+    Attributes:
+        ours: The figure of each seed.
+        theirs: The same for the other method.
+        image_variance: The variance of the difference of the means over other test images, for these very models.
+    """
+
+    ours: Sequence[float]
+    theirs: Sequence[float]
+    image_variance: float
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.ours) - np.mean(self.theirs))
+
+    def interval(self, comparisons: int = 1) -> tuple[float, float] | None:
+        """Return an interval over seeds and images, such that `comparisons` of them all hold with a chance of 95%.
+
+        Each source of variance is weighted by the square of its own t quantile (Banerjee's interval), at Bonferroni's
+        level. That holds whatever the two methods' variances are. Welch's narrower interval does not with few seeds.
+        A single seed says nothing of the others, and so gives None.
+        """
+        from scipy.special import ndtri, stdtrit
+
+        if min(len(self.ours), len(self.theirs)) < 2:
+            return None
+        level = 1 - 0.025 / comparisons
+        squared = ndtri(level) ** 2 * self.image_variance
+        for seeds in (self.ours, self.theirs):
+            squared += stdtrit(len(seeds) - 1, level) ** 2 * np.var(seeds, ddof=1) / len(seeds)
+        half = float(np.sqrt(squared))
+        return max(self.mean - half, -100), min(self.mean + half, 100)

@@ -4,6 +4,7 @@ from scipy.stats import norm
 
 from ltood.metrics import bootstrap
 from ltood.metrics.thresholds import Scores
+from tests.reporting.false_alarms import rates
 
 
 def scores(known, ood):
@@ -39,3 +40,15 @@ def test_one_image_cannot_tell_two_detectors_apart():
         [{"good": scores(known, np.array([2.0])), "bad": scores(known, np.array([-1.0]))}]
     )
     assert bootstrap.interval(draws["good"] - draws["bad"])[0] < 0
+
+
+@pytest.mark.parametrize(
+    "study", [(3, 3, 3, (0, 0)), (2, 5, 3, (0.3, 4))], ids=["only the images vary", "a few unstable seeds"]
+)
+def test_equal_methods_are_seldom_called_different(study):
+    ours, images_alone = rates(150, *study)
+    assert ours <= 7 < images_alone
+
+
+def test_a_clear_gain_is_found():
+    assert rates(40, 5, 5, 1, (1, 1), gain=10)[0] > 90

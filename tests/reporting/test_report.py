@@ -59,11 +59,11 @@ def test_every_view_carries_the_verdict_the_copies_the_warnings_and_an_early_sto
     printed.append(str(Run(folder.path)))
     assert all(view.strip().startswith(VERDICT) for view in printed)
     written = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".html", ".md", ".tex", ".csv")]
-    assert len(written) == 11
+    assert len(written) == 15
     for view in printed + written:
         for said in (VERDICT, "copies", "307 in all: 305 in test", "Near chance.", "stopped early at step 9 of 80"):
             assert said in view
-        assert "354" in view or "Test images" in view or "n=" in view
+        assert "354" in view or "Test images" in view or "digits " in view
 
 
 def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measurements(tmp_path, capsys):

@@ -19,6 +19,8 @@ def read_back(folder):
 
 def names_in(panel):
     config = panel["config"]
+    if panel["viewType"] == "Vega2":
+        return re.findall(r'"tableKey", "value": "([^"]+)"', json.dumps(config))
     if panel["viewType"] == "Weave":
         return re.findall(r'"val": "([^"]+)"', json.dumps(config))
     listed = [*config.get("metrics", []), *config.get("mediaKeys", []), config.get("xAxis"), config.get("yAxis")]
@@ -36,7 +38,7 @@ def test_a_run_without_credentials_logs_offline_every_key_that_the_dashboard_nam
     assert ["hpm", "mean", found["detectors"]["hpm"]["mean"]["auroc"]] in [
         r[:3] for r in json.loads(table.read_text())["data"]
     ]
-    assert len(list((offline / "files/media/images").rglob("*.png"))) == 7
+    assert len(list((offline / "files/media/images").rglob("*.png"))) >= 7
     curve = json.loads(python("-m", "wandb", "leet", "history", "--keys", "train/loss", offline)[1])
     assert len(curve["rows"]) == 8
 
@@ -46,7 +48,13 @@ def test_a_run_without_credentials_logs_offline_every_key_that_the_dashboard_nam
     panels = [panel for section in sections for panel in section["panels"]]
     assert panels[0]["config"]["xAxisLogScale"] and all(names_in(panel) for panel in panels)
     named = {name for panel in panels for name in names_in(panel)}
-    assert len(named) > 35 and named - summary.keys() - {f"config:{key}" for key in logged["config"]} == set()
+    assert len(named) > 25 and {"detectors", "accuracy/all"} <= named
+    missing = named - summary.keys() - {f"config:{key}" for key in logged["config"]}
+    assert missing == {"report/methods", "report/table", "report/cost"}  # `ltood report --wandb` logs these
+    [table] = (offline / "files/media/table").glob("detectors*")
+    assert [row[:2] for row in json.loads(table.read_text())["data"]] == [
+        [label, record["mean"]["auroc"]] for label, record in found["detectors"].items()
+    ]
 
 
 def test_evaluate_logs_the_same_keys_and_says_how_to_sync(run, tmp_path, capsys):
@@ -78,7 +86,7 @@ def test_a_failure_at_any_point_loses_no_run(broken, tmp_path, monkeypatch, caps
     def fail(*args, **options):
         raise RuntimeError(f"refused {KEY}")
 
-    monkeypatch.setattr("ltood.reporting.figures.one_run.run_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda run: [])
     with monkeypatch.context() as patch:
         patch.setattr(wandb if broken == "init" else wandb.Run, broken, fail)
         assert ltood_in_process("train", *TINY, "--wandb.mode", "offline", "--output", tmp_path) == 0

@@ -7,6 +7,8 @@ import time
 import pytest
 import wandb
 
+from ltood.api.report import report
+from ltood.reporting.grouping.comparison import compare
 from ltood.reporting.outputs.tracking import SafeWandbLogger, Tracking
 from ltood.reporting.publish import publish
 from tests.reporting.folders import made
@@ -55,7 +57,7 @@ def test_the_printed_command_uploads_offline_attempts_as_one_whole_run(server, t
 
 
 def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no_report, monkeypatch):
-    monkeypatch.setattr("ltood.reporting.figures.one_run.run_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda run: [])
     folder = made(
         tmp_path,
         verdict="Nothing separates.",
@@ -78,6 +80,41 @@ def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no
     assert [summary[table]["nrows"] for table in ("results", "classes", "keep", "confusions")] == [2, 7, 5, 1]
     assert json.loads(run.config)["method"]["value"] == "pc_erm (stopped early at step 9 of 80)"
     assert run.curve("cost/device_hours") == [0.01] and run.curve("best/auroc") == [71.5]
+
+
+def test_ablations_get_the_reports_row_names_and_never_share_a_curve(server, tmp_path, no_report, monkeypatch):
+    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda group: [])
+    monkeypatch.setattr("ltood.reporting.figures.cost.cost_charts", lambda comparison: [])
+    keys = ["model.tau", "trainer.max_epochs"]
+    study = [(0.5, 1, keys), (0.5, 9, keys), (1.0, 9, keys), (0.1, 9, []), (0.2, 9, [])]
+    folders = []
+    for tau, epochs, varied in study:
+        folders.append(made(tmp_path / f"{tau}-{epochs}", settings=dict(zip(keys, (tau, epochs), strict=True))))
+        logger = SafeWandbLogger(Tracking(varied=varied), folders[-1].path)
+        logger.start({})
+        publish(folders[-1], [logger], 9)
+        logger.finish(0)
+    rows, curves = ([json.loads(run.config)[key]["value"] for run in server.runs.values()] for key in ("row", "curve"))
+    assert rows[:3] == [group.name for group in compare(folders[:3])[0].groups]
+    assert curves[0] == curves[1] and len(set(curves)) == 4
+
+
+def test_a_report_is_one_run_that_a_repeat_updates_beside_the_users_own(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("ltood.reporting.outputs.html.write_report", lambda *args: None)
+    options = {"output": tmp_path / "r.html", "baseline": "erm", "wandb": True}
+    with wandb.init(id="own", dir=tmp_path) as own:
+        for methods in (["erm", "oe"], ["erm", "oe", "patt"]):
+            report([made(tmp_path / method, method=method).path for method in methods], **options)
+        own.log({"loss": 1})
+    [sent] = [run for name, run in server.runs.items() if name != "own"]
+    summary = json.loads(sent.summary)
+    assert [summary[f"report/{name}"]["nrows"] for name in ("methods", "table", "differences", "results")] == [
+        3,
+        3,
+        2,
+        6,
+    ]
+    assert summary["report/cost"]["format"] == "png" and server.runs["own"].curve("loss") == [1]
 
 
 def test_a_server_that_fails_midway_holds_nothing_up_and_gets_the_run_later(server, tmp_path, capsys, monkeypatch):

@@ -13,9 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
-from ltood.reporting.figures.style import COLOURS, GREY, INK, Chart, log_scale, styled
+from ltood.reporting.figures.style import COLOURS, GREY, INK, PAGE_WIDTH, Chart, log_scale, styled
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.grouping.paper import PaperRow
+from ltood.reporting.grouping.presentation import Presentation
 from ltood.reporting.tables.curves import Curve, cost_curves
 
 LABEL_WIDTH = 30
@@ -39,25 +39,31 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return front
 
 
-def cost_charts(comparison: Comparison, paper: Sequence[PaperRow] = ()) -> list[Chart]:
+def cost_charts(comparison: Comparison) -> list[Chart]:
     """Draw a chart for each kind of hardware. A model with no comparable cost is a level line on all of them."""
+    shown = comparison.shown
     levels = {
         group.name: auroc.mean
         for group in comparison.groups
-        if (auroc := group.best_auroc) and not group.device_seconds
+        if (auroc := group.auroc(shown.score)) and not group.device_seconds
     }
-    by_hardware = {hardware: cost_curves(groups) for hardware, groups in comparison.by_hardware().items()}
-    return [_cost_chart(curves, hardware, levels, paper) for hardware, curves in by_hardware.items() if curves]
+    by_hardware = {hardware: cost_curves(groups, shown) for hardware, groups in comparison.by_hardware().items()}
+    return [_cost_chart(curves, hardware, levels, shown) for hardware, curves in by_hardware.items() if curves]
 
 
 @styled()
-def _cost_chart(curves: list[Curve], hardware: str, levels: dict[str, float], paper: Sequence[PaperRow]) -> Chart:
-    figure = Figure((7.2, 4.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="Training cost (device-seconds)", ylabel="Best mean AUROC (%)")
+def _cost_chart(curves: list[Curve], hardware: str, levels: dict[str, float], shown: Presentation) -> Chart:
+    figure = Figure((PAGE_WIDTH, 4.2 if shown.paper else 3.7), layout="constrained")
+    axes = figure.add_subplot(xlabel="Training cost (device-seconds)", ylabel="Mean AUROC (%)")
     points = [point for curve in curves for point in curve.points]
     ours = [(point.cost.mean, point.auroc.mean) for point in points]
-    theirs = [(3600 * row.hours, row.auroc) for row in paper]
+    theirs = [
+        (3600 * row.hours, row.cells[row.detector_for(shown.score)][0] if shown.score else row.auroc)
+        for row in shown.paper
+    ]
     _frame(axes, ours + theirs, list(levels.values()), max(point.auroc.deviation or 0 for point in points))
+    if shown.score is None:  # LES is defined by the best of the six
+        _equal_les(axes)
     front = pareto_front(ours)
     edge = (axes.get_xlim()[1], front[-1][1])
     axes.step(*zip(*front, edge, strict=True), where="post", color=GREY, alpha=0.3, lw=3, label="Pareto front")
@@ -75,21 +81,21 @@ def _cost_chart(curves: list[Curve], hardware: str, levels: dict[str, float], pa
     for place, (name, level) in enumerate(levels.items()):
         axes.axhline(level, ls="--", lw=0.9, color=INK, label=None if place else "No comparable cost")
         labels.append(Label(name, axes.get_xlim()[0], level, INK))
-    if paper:
-        legend = "HPM paper: other data and hardware; cost implied by its LES"
+    if theirs:
+        legend = "HPM paper: other data; cost implied by its LES"
         axes.plot(*zip(*theirs, strict=True), "D", mfc="none", ms=5, color=GREY, label=legend)
-        labels += [Label(row.name, *point, GREY) for row, point in zip(paper, theirs, strict=True)]
-    figure.legend(loc="outside lower center", ncols=3 if paper else 4)
+        labels += [Label(row.name, *point, GREY) for row, point in zip(shown.paper, theirs, strict=True)]
+    figure.legend(loc="outside lower center", ncols=2 if theirs else 4, columnspacing=1, handlelength=1.5)
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
     _place_labels(axes, labels, ours + theirs, lines)
-    caption = f"The best of the paper's six scores, against the cost on {hardware}. Up and to the left is better."
+    caption = f"The AUROC of {shown.auroc_phrase}, against the cost on {hardware}. Up and to the left is better."
     if any(len(curve.points) > 1 for curve in curves):
         caption += " A line joins a method's budgets."
     return Chart("cost", "Cost against AUROC", caption, figure)
 
 
 def _frame(axes: Axes, points: list[tuple[float, float]], levels: list[float], deviation: float) -> None:
-    """Set limits that leave room for the labels, and draw the lines of equal LES."""
+    """Set limits that leave room for the labels."""
     costs = [cost for cost, _ in points]
     aurocs = [auroc for _, auroc in points] + levels
     pad = max(0.14 * (max(aurocs) - min(aurocs)), 1.5) + deviation
@@ -98,6 +104,10 @@ def _frame(axes: Axes, points: list[tuple[float, float]], levels: list[float], d
     bottom, top = max(min(aurocs) - pad, 1), min(max(aurocs) + pad, 101)
     log_scale(axes, "x", math.log10(right / left))
     axes.set(xlim=(left, right), ylim=(bottom, top))
+
+
+def _equal_les(axes: Axes) -> None:
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     low, high = math.log10(3600 * bottom / right), math.log10(3600 * top / left)
     step = 0.25 if high - low < 1.8 else 0.5
     heights = np.linspace(bottom, top, 20)

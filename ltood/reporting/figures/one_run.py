@@ -1,7 +1,6 @@
-"""One run's figures: its scores, and the geometry of its features."""
+"""One run's figures: its scores, and whom they reject."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,10 +19,7 @@ def run_charts(model: EvaluatedModel) -> list[Chart]:
     scores = model.detectors[label].scores
     threshold = model.detectors[label].record["threshold"]["value"]
     charts = [_roc(model)] if scores.ood else []
-    charts += [_histograms(label, scores, threshold), _rejection(label, scores, threshold)]
-    if geometry := model.results["geometry"]:
-        charts += _geometry(geometry, scores)
-    return charts
+    return [*charts, _histograms(label, scores, threshold), _rejection(label, scores, threshold)]
 
 
 def mean_roc(scores: Scores, rejected: np.ndarray) -> np.ndarray:
@@ -72,58 +68,22 @@ def _histograms(label: str, scores: Scores, threshold: float) -> Chart:
     )
 
 
-def _by_class_size(axes: Axes, by_class: Sequence[float | None], scores: Scores) -> None:
+def by_class_size(axes: Axes, by_class: Sequence[float | None], scores: Scores) -> None:
+    """Plot a value for each class against its size, with a bar at the mean of each group of classes."""
     values, counts = np.array(by_class, dtype=float), scores.counts
     for name, mask in scores.groups.items():
         if (mask := mask & (counts > 0) & ~np.isnan(values)).any():
             axes.scatter(counts[mask], values[mask], 14, GROUP_COLOURS[name], alpha=0.7, lw=0, label=f"{name}-shot")
             axes.hlines(values[mask].mean(), counts[mask].min() / 1.1, counts[mask].max() * 1.1, GROUP_COLOURS[name])
-    log_scale(axes, "x", np.log10(counts.max() / counts[counts > 0].min()))
+    log_scale(axes, "x", 0.8 + np.log10(counts.max() / counts[counts > 0].min()))
     axes.set_xlim(counts[counts > 0].min() / 1.6, counts.max() * 1.6)
-    if axes.collections:
-        legend_above(axes)
 
 
 def _rejection(label: str, scores: Scores, threshold: float) -> Chart:
     figure, axes = new_axes("Training images in the class", "ID rejected (%)")
     rejected = {row["label"]: row["rejected"] for row in scores.rejected_by_class(threshold)}
-    _by_class_size(axes, [rejected.get(label) for label in range(len(scores.counts))], scores)
+    by_class_size(axes, [rejected.get(label) for label in range(len(scores.counts))], scores)
+    if axes.collections:
+        legend_above(axes)
     caption = f"A point a class, at the threshold of {label}. Bars are the groups' means."
     return Chart("rejection", "Rejection against class size", caption, figure)
-
-
-def _varies(values: list[float | None]) -> bool:
-    """Say whether values differ by more than rounding. The lengths of normalised features do not."""
-    known = [value for value in values if value is not None]
-    return bool(known) and not np.allclose(known, known[0], rtol=1e-4, atol=0)
-
-
-def _geometry(geometry: dict[str, Any], scores: Scores) -> list[Chart]:
-    charts = []
-    ratio = geometry["radius"]["tail_head_ratio"]
-    for key, title, unit, caption in (
-        (
-            "null_scatter",
-            "Classifier-null scatter",
-            "Variance",
-            "Each class's variance where the logits cannot see it.",
-        ),
-        ("radius", "Feature radius", "Mean feature length", f"Few-shot over many-shot: {ratio:.2f}." if ratio else ""),
-    ):
-        if geometry[key] and _varies(geometry[key]["classes"]):
-            figure, axes = new_axes("Training images in the class", unit)
-            _by_class_size(axes, geometry[key]["classes"], scores)
-            charts.append(Chart(key, title, caption, figure))
-    if spectra := {name: spectrum for name, spectrum in geometry["spectra"].items() if spectrum}:
-        figure, axes = new_axes("Direction", "Eigenvalue + ridge (largest = 1)")
-        for name, s in spectra.items():
-            values = np.array(s["eigenvalues"]) + s["ridge"]
-            legend = f"{name}: {s['effective_rank']:.1f}, {s['log10_condition']:.1f}"
-            axes.plot(np.arange(len(values)) + 1, values / values[0], lw=1.3, label=legend)
-        log_scale(axes, "x")
-        log_scale(axes, "y", max(s["log10_condition"] for s in spectra.values()))
-        axes.set_ylim(top=axes.get_ylim()[0] ** -0.35)  # room for the legend
-        axes.legend(loc="upper right", labelspacing=0.25, handlelength=1.2)
-        caption = "With effective rank and log₁₀ condition number; medians where each class has its own."
-        charts.append(Chart("spectra", "Covariance spectra", caption, figure))
-    return charts

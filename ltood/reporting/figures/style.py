@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
 GROUP_COLOURS = {"many": COLOURS[0], "medium": COLOURS[2], "few": COLOURS[1]}
+PAGE_WIDTH = 5.5  # inches
 GREY = "#77808c"
 INK = "#1c2430"
 

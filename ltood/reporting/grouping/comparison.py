@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ltood.errors import require, unknown
 from ltood.provenance import Progress
 from ltood.reporting.grouping import naming
+from ltood.reporting.grouping.presentation import DEFAULT, OWN, Presentation
 from ltood.reporting.grouping.runs import MEAN, EvaluatedModel, Part, evaluated_models, name_detectors
 from ltood.results import DataRecord, device_hours, stopped_early
 from ltood.run.folder import RunFolder
@@ -51,9 +53,23 @@ class SeedGroup:
     def accuracy(self, classes: str = "all") -> Spread | None:
         return self.over_seeds(lambda model: model.results["accuracy"][classes])
 
-    @property
-    def best_auroc(self) -> Spread | None:
-        return self.over_seeds(lambda model: model.best_auroc)
+    def shifted_accuracy(self, name: str) -> Spread | None:
+        return self.over_seeds(lambda model: model.shifted.get(name))
+
+    def scored_by(self, score: str) -> dict[EvaluatedModel, str]:
+        """Return the detector that `score` stands for in each seed. One with other settings or code is left out."""
+        found = {model: name for model in self.models if (name := model.detector_for(score))}
+        by_label: dict[str, str] = {score: score} if score in found.values() else {}
+        return {
+            one: name for one, name in found.items() if by_label.setdefault(one.detectors[name].label, name) == name
+        }
+
+    def auroc(self, score: str | None) -> Spread | None:
+        """Return the mean AUROC of `score`, or without one that of the best of the paper's six."""
+        if score is None:
+            return self.over_seeds(lambda model: model.best_auroc)
+        detectors = self.scored_by(score)
+        return self.over_seeds(lambda model: model.figure(detectors.get(model), "auroc"))
 
     @property
     def les(self) -> Spread | None:
@@ -71,6 +87,8 @@ class Comparison:
 
     data: DataRecord
     groups: list[SeedGroup]
+    shown: Presentation = field(default_factory=Presentation)
+    baseline: SeedGroup | None = None
 
     def by_hardware(self) -> dict[str, list[SeedGroup]]:
         """Return the groups whose whole cost is known, by their hardware. Times compare only within one kind."""
@@ -98,6 +116,39 @@ def compare(folders: Sequence[RunFolder]) -> list[Comparison]:
         seeds.sort(key=lambda models: not models[0].uses_outliers)  # as the HPM paper orders them
         comparisons.append(Comparison(data, list(map(SeedGroup, _names(seeds), seeds))))
     return comparisons
+
+
+def presented(comparisons: Sequence[Comparison], shown: Presentation) -> list[Comparison]:
+    """Order and rename the rows as the user chose. Refuse a name that stands for nothing in these runs."""
+    groups = [group for comparison in comparisons for group in comparison.groups]
+    rows = [name for group in groups for name in (group.name, group.first.results["method"])]
+    entries = [pair for group in groups for model in group.models for pair in model.detectors.items()]
+    detectors = [name for own, entry in entries for name in (own, entry.label)]
+    others = [part.name for _, entry in entries for part in entry.rows] + [one.data["name"] for one in comparisons]
+    others += [name for group in groups for name in group.first.shifted]
+    for kind, given, known in (
+        ("score", [shown.score], [OWN, DEFAULT, *detectors]),
+        ("row", [*shown.order, shown.baseline], rows),
+        ("name to replace", list(shown.names), rows + detectors + others),
+    ):
+        for name in given:
+            if name is not None and name not in known:
+                raise unknown(kind, name, dict.fromkeys(known))
+    return [_presented(comparison, shown) for comparison in comparisons]
+
+
+def _presented(comparison: Comparison, shown: Presentation) -> Comparison:
+    def called(name: str | None) -> list[SeedGroup]:
+        exact = [group for group in comparison.groups if group.name == name]
+        return exact or [group for group in comparison.groups if group.first.results["method"] == name]
+
+    ordered = [*(group for name in shown.order for group in called(name)), *comparison.groups]
+    renamed = {group: replace(group, name=shown.display(group.name)) for group in ordered}
+    [(name, uses)] = Counter(group.name for group in renamed.values()).most_common(1)
+    require(uses == 1, f"--names would call several rows '{name}'")
+    baselines = called(shown.baseline)
+    require(len(baselines) < 2, f"--baseline is one row. Choose among: {'; '.join(one.name for one in baselines)}")
+    return Comparison(comparison.data, list(renamed.values()), shown, renamed[baselines[0]] if baselines else None)
 
 
 def stop_phrase(progress: Progress | None) -> str | None:

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+T = TypeVar("T")
 Name = tuple[str, ...]  # the plain name, then the details that go in brackets
 Settings = Mapping[str, object]
 
@@ -17,8 +19,8 @@ def spell(name: Name) -> str:
     >>> spell(("pc_erm", "tau 0.5", "max_epochs 30"))
     'pc_erm (tau 0.5, max_epochs 30)'
     """
-    plain, *details = name
-    return f"{plain} ({', '.join(details)})" if details else plain
+    plain, *rest = name
+    return f"{plain} ({', '.join(rest)})" if rest else plain
 
 
 def show_value(value: object) -> str:
@@ -67,6 +69,17 @@ def telling_keys(settings: Sequence[Settings]) -> list[str]:
     return [key for key in keys if key in chosen]
 
 
+def details(settings: Settings, keys: Sequence[str]) -> Name:
+    """Write those of the settings that `keys` names, as in `("tau 0.5", "lr 1")`."""
+    words = {key: word for key, word in short_keys(keys).items() if settings.get(key) is not None}
+    return tuple(f"{word} {show_value(settings[key])}".strip() for key, word in words.items())
+
+
+def numbered(name: str, things: Iterable[T]) -> dict[str, T]:
+    """Call the things `name`, `name2`, `name3` and so on."""
+    return {f"{name}{place if place > 1 else ''}": thing for place, thing in enumerate(things, 1)}
+
+
 def with_differences(names: Sequence[Name], settings: Sequence[Settings | None]) -> list[Name]:
     """Add to equal names the settings in which they differ. One whose settings are None stays as it is.
 
@@ -79,10 +92,9 @@ def with_differences(names: Sequence[Name], settings: Sequence[Settings | None])
             namesakes[name][place] = own
     longer = list(names)
     for by_place in namesakes.values():
-        words = short_keys(telling_keys(list(by_place.values())))
+        keys = telling_keys(list(by_place.values()))
         for place, own in by_place.items():
-            details = [f"{word} {show_value(own[key])}" for key, word in words.items() if own.get(key) is not None]
-            longer[place] += tuple(detail.strip() for detail in details)
+            longer[place] += details(own, keys)
     return longer
 
 

@@ -17,6 +17,10 @@ class PaperRow(NamedTuple):
     def auroc(self) -> float:
         return max(auroc for auroc, _ in self.cells.values())
 
+    def detector_for(self, score: str | None) -> str:
+        """Return `score` if the paper gives it, and else the paper's own."""
+        return score if score in self.cells else "hpm"
+
     @property
     def hours(self) -> float:
         """The cost that its LES implies, read as percent over hours. The paper gives no times."""

@@ -12,6 +12,7 @@ from ltood.metrics.thresholds import Scores
 from ltood.provenance import Cost
 from ltood.reporting.grouping import naming
 from ltood.reporting.grouping.paper import PAPER_SIX
+from ltood.reporting.grouping.presentation import DEFAULT, OWN
 from ltood.results import Best, DetectorResults, Results, device_hours, les
 from ltood.run.folder import RunFolder
 from ltood.runtime.progress import note
@@ -21,9 +22,12 @@ SAME_FIGURE = 0.05  # two evaluations may differ by this many points through the
 
 
 class Part(NamedTuple):
-    """Which images a row is about: all, one group of OOD sets, one OOD set, or one group of ID classes."""
+    """Which images a row is about: all, one group of OOD sets, one OOD set, or one group of ID classes.
 
-    kind: Literal["mean", "ood_groups", "sets", "shots"]
+    With shifted images on the known side, the name is `mean`, `ood_groups/NAME` or `sets/NAME`.
+    """
+
+    kind: Literal["mean", "ood_groups", "sets", "shots", "full_spectrum"]
     name: str
 
 
@@ -60,6 +64,7 @@ class DetectorEntry:
         outliers = {name: len(values) for name, values in scores.outliers().items()}
         overall = {
             **(record["mean"] or {}),
+            "aurc": record.get("aurc"),
             "keep": point["keep"],
             "id_rejected": point["id_rejected"]["all"],
             "worst_class_rejected": max((worst["rejected"] for worst in point["worst_classes"]), default=0.0),
@@ -78,6 +83,12 @@ class DetectorEntry:
         for name, classes in scores.groups.items():
             if shot := record["shots"].get(name):
                 rows[Part("shots", name)] = _row(int(classes[scores.labels].sum()), sum(outliers.values()), shot)
+        if full := record.get("full_spectrum"):
+            shifted = {Part("sets", name): one for name, one in full["sets"].items()}
+            shifted |= {Part("ood_groups", name): one for name, one in full["ood_groups"].items()}
+            for part, found in (shifted | {MEAN: full["mean"] or {}}).items():
+                name = "mean" if part == MEAN else "/".join(part)
+                rows[Part("full_spectrum", name)] = _row(rows[part].id_images, rows[part].ood_images, found)
         return rows
 
     def agrees_with(self, other: "DetectorEntry") -> bool:
@@ -137,6 +148,11 @@ class EvaluatedModel:
         return None if settings is None else "data.aux" in settings
 
     @property
+    def shifted(self) -> dict[str, float]:
+        """The accuracy on each set of shifted images."""
+        return self.results.get("shifted") or {}
+
+    @property
     def failed(self) -> set[str]:
         """The labels of the detectors that crashed, and that no other evaluation of these weights made up for."""
         crashed = {label for folder in self.folders.values() for label in folder.results.get("failed", {})}
@@ -155,6 +171,16 @@ class EvaluatedModel:
     @property
     def les(self) -> float | None:
         return les(self.best_auroc, self.cost)
+
+    def detector_for(self, score: str) -> str | None:
+        """Return the name of the detector that `own`, `default` or a name stands for, if the model has it."""
+        if score == OWN:
+            score = self.results["own_detector"] or DEFAULT
+        if score == DEFAULT:
+            return self.default_detector
+        if score in self.detectors:
+            return score
+        return next((name for name, entry in self.detectors.items() if entry.label == score), None)
 
     def figure(self, detector: str | None, key: str, part: Part = MEAN) -> float | None:
         row = self.detectors[detector].rows.get(part) if detector in self.detectors else None

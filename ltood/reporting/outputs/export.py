@@ -3,45 +3,35 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from ltood import files
 from ltood.reporting.figures.cost import cost_charts
-from ltood.reporting.figures.one_run import run_charts
+from ltood.reporting.figures.geometry import geometry_charts, model_charts
 from ltood.reporting.figures.style import Chart, render
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.grouping.paper import PaperRow
+from ltood.reporting.grouping.naming import numbered
 from ltood.reporting.outputs import text
-from ltood.reporting.tables import decisions, ranking
+from ltood.reporting.outputs.latex import latex
+from ltood.reporting.tables import decisions, methods, ranking
 from ltood.reporting.tables.cells import Cell, Table
 from ltood.reporting.tables.curves import curve_tables
 from ltood.reporting.tables.flat import records
 from ltood.runtime.progress import progress
 
 
-def _body(table: Table, escape: Callable[[str], str], bold: str, layout: str) -> str:
+def markdown(table: Table) -> str:
     def written(cell: Cell) -> str:
-        value = bold % escape(cell.value) if cell.best else escape(cell.value)
-        return f"{value} {escape(str(cell).removeprefix(cell.value))}".rstrip()
+        value = {1: "**%s**", 2: "<u>%s</u>"}.get(cell.place, "%s") % text.for_markdown(cell.value)
+        return f"{value} {text.for_markdown(str(cell).removeprefix(cell.value))}".rstrip()
 
     lines = [[written(cell) for cell in row] for row in [table.header, *table.rows]]
-    return tabulate(lines, "firstrow", layout, disable_numparse=True)
-
-
-def markdown(table: Table) -> str:
+    body = tabulate(lines, "firstrow", "github", disable_numparse=True)
     verdicts = [f"**{text.for_markdown(verdict)}**" for verdict in table.verdicts]
     cautions = [f"Note: {text.for_markdown(caution)}" for caution in table.cautions]
-    body = _body(table, text.for_markdown, "**%s**", "github")
     return "\n\n".join([*verdicts, body, text.for_markdown(table.explanation), *cautions]) + "\n"
-
-
-def latex(table: Table) -> str:
-    caption = text.for_latex(" ".join([*table.verdicts, table.explanation, *table.cautions]))
-    body = _body(table, text.for_latex, r"\textbf{%s}", "latex_raw")
-    return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
 
 
 def csv_text(lines: Sequence[dict[str, object]]) -> str:
@@ -57,38 +47,49 @@ def _slug(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name).strip("_")[:60]
 
 
-def _contents(comparison: Comparison, paper: Sequence[PaperRow]) -> Iterator[tuple[str, Table | Chart]]:
+def _contents(comparison: Comparison, data_name: str) -> Iterator[tuple[str, Table | Chart | None]]:
     """Yield the tables and charts of one collection of images, each with its file's name."""
-    for place, table in enumerate(curve_tables(comparison), 1):
-        yield f"curves{place if place > 1 else ''}", ranking.with_notices(table, comparison.groups)
-    for place, chart in enumerate(cost_charts(comparison, paper), 1):
-        yield f"cost{place if place > 1 else ''}", chart
-    for place, group in enumerate(progress(comparison.groups, "Exporting"), 1):
+    groups = comparison.groups
+    yield "table", ranking.study_table([comparison], comparison.shown.paper)
+    yield "methods", methods.methods_table(comparison, data_name)
+    yield "differences", methods.difference_table(comparison)
+    yield "covariances", (table := ranking.spectrum_table(comparison)) and ranking.with_notices(table, groups)
+    yield from numbered("curves", [ranking.with_notices(one, groups) for one in curve_tables(comparison)]).items()
+    yield from numbered("cost", cost_charts(comparison)).items()
+    yield from ((chart.key, chart) for chart in geometry_charts(groups))
+    for place, group in enumerate(progress(groups, "Exporting"), 1):
         own = f"{place:02}-{_slug(group.name)}"
         tables = {
             "detectors": ranking.detector_table(group),
+            "sets": methods.sets_table(group, comparison.shown),
             "estimates": ranking.estimate_table(group),
             "keep": decisions.keep_table(group.first),
             "classes": decisions.class_table(group.first),
         }
         yield from ((f"{own}/{name}", ranking.with_notices(table, [group])) for name, table in tables.items() if table)
-        yield from ((f"{own}/{chart.key}", chart) for chart in run_charts(group.first))
+        yield from ((f"{own}/{chart.key}", chart) for chart in model_charts(group))
 
 
-def export(comparisons: list[Comparison], folder: Path, kind: str, paper: Sequence[PaperRow] = ()) -> None:
-    """Write the tables, and the figures in the format `kind`.
+def exported_files(comparisons: Sequence[Comparison], kind: str) -> dict[str, str | bytes]:
+    """Return the content of each file of an export, by its path. `kind` is the figures' format.
 
     With several collections of images, each gets a sub-folder, and the tables at the top hold them all.
     """
-    contents: list[tuple[str, Table | Chart]] = [("table", ranking.study_table(comparisons))]
-    files.write(folder / "table.csv", csv_text([line for one in comparisons for line in records(one)]))
-    if len(comparisons) == 1:
-        contents += _contents(comparisons[0], paper)
-    for one in comparisons if len(comparisons) > 1 else []:
-        export([one], folder / f"{_slug(one.data['name'])}-{_slug(one.data['id'])}", kind, paper)
-    for name, content in contents:
-        if isinstance(content, Table):
-            files.write(folder / f"{name}.md", markdown(content))
-            files.write(folder / f"{name}.tex", latex(content))
-        else:
-            files.write(folder / f"{name}.{kind}", render(content, kind))
+    found: dict[str, str | bytes] = {"table.csv": csv_text([line for one in comparisons for line in records(one)])}
+    tables = defaultdict(list)
+    if len(comparisons) > 1:
+        tables["table"].append((ranking.study_table(comparisons, comparisons[0].shown.paper), "table"))
+    for one, data_name in zip(comparisons, ranking.data_names(comparisons), strict=True):
+        folder = f"{_slug(one.data['name'])}-{_slug(one.data['id'])}/" if len(comparisons) > 1 else ""
+        found[f"{folder}table.csv"] = csv_text(records(one))
+        for name, content in _contents(one, data_name):
+            if isinstance(content, Table):
+                shared = [name] if name in ("methods", "differences") else []
+                for path in {folder + name, *shared}:
+                    tables[path].append((content, re.sub(r"[^A-Za-z0-9]+", "-", folder + name)))
+            elif content:
+                found[f"{folder}{name}.{kind}"] = render(content, kind)
+    for path, labelled in tables.items():
+        found[f"{path}.tex"] = "\n".join(latex(table, label) for table, label in labelled)
+        found[f"{path}.md"] = "\n".join(markdown(table) for table, _ in labelled)
+    return found

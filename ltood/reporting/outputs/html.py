@@ -1,15 +1,13 @@
 """The report: one HTML file that needs no network."""
 
 import base64
-from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
 from ltood import files
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.grouping.paper import PaperRow
-from ltood.reporting.tables import curves, decisions, ranking, sentences
+from ltood.reporting.tables import curves, decisions, methods, ranking, sentences
 from ltood.runtime.progress import progress
 
 
@@ -20,20 +18,20 @@ def render_page(template_name: str, **values: object) -> str:
     return environment.get_template(template_name).render(**values)
 
 
-def write_report(comparisons: list[Comparison], path: Path, paper: Sequence[PaperRow] = ()) -> None:
+def write_report(comparisons: list[Comparison], path: Path) -> None:
     """Write the report. Its template says which tables and charts it has, and in which order."""
-    from ltood.reporting.figures import cost, one_run, style  # matplotlib is slow to import
+    from ltood.reporting.figures import cost, geometry, style  # matplotlib is slow to import
 
     page = render_page(
         "report.html",
         comparisons=comparisons,
-        paper=paper,
+        methods=methods,
         ranking=ranking,
         decisions=decisions,
         sentences=sentences,
         curve_tables=curves.curve_tables,
         cost_charts=cost.cost_charts,
-        run_charts=one_run.run_charts,
+        model_charts=geometry.model_charts,
         svg=lambda chart: base64.b64encode(style.render(chart, "svg")).decode(),
         progress=progress,
     )

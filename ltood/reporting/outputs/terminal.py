@@ -2,13 +2,13 @@
 
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup
-from ltood.reporting.tables import decisions, ranking, sentences
-from ltood.reporting.tables.cells import Cell, Column, Table, column
+from ltood.reporting.tables import decisions, methods, ranking, sentences
+from ltood.reporting.tables.cells import Cell, Column, Table, column, ranked
 from ltood.reporting.tables.curves import curve_tables
 from ltood.results import OperatingPoint
 from ltood.run.folder import RunFolder
@@ -25,7 +25,7 @@ def _block(columns: list[Column], name_width: int = NAME_WIDTHS[-1], bold: bool 
 
     names = [textwrap.fill(str(name), name_width) for name in columns[0].cells]
     rows = zip(names, *(map(lines, one.cells) for one in columns[1:]), strict=True)
-    titles = [lines(one.title) for one in columns]
+    titles = [lines(one.full_title) for one in columns]
     aligned = ["left"] + ["right"] * (len(columns) - 1)
     # As an ordinary row the titles get no padding of their own.
     text = tabulate([titles, *rows], tablefmt="plain", disable_numparse=True, colalign=aligned).splitlines()
@@ -65,7 +65,13 @@ def _print(groups: Sequence[SeedGroup], tables: Iterable[Table | None], lines: I
 
 def _one_table(group: SeedGroup) -> Table | None:
     """Return the fullest table of a model's detectors that fits in one block."""
-    for kinds in (["ood_groups", "sets", "shots"], ["ood_groups", "shots"], ["ood_groups"], []):
+    for kinds in (
+        ["others", "ood_groups", "sets", "shots"],
+        ["ood_groups", "sets", "shots"],
+        ["ood_groups", "shots"],
+        ["ood_groups"],
+        [],
+    ):
         if (table := ranking.detector_table(group, kinds)) and _fits(table):
             break
     return table or ranking.estimate_table(group)
@@ -86,32 +92,36 @@ def print_run(group: SeedGroup, verbose: bool = False) -> None:
 def print_comparisons(comparisons: Sequence[Comparison], verbose: bool = False) -> None:
     """Print one line for each model, or with `verbose` every detector and the cost curves."""
     groups = [group for comparison in comparisons for group in comparison.groups]
+    differences = [methods.difference_table(comparison) for comparison in comparisons]
     if len(groups) == 1:
         print_run(groups[0], verbose)
     elif verbose:
         curves = [table for comparison in comparisons for table in curve_tables(comparison)]
-        _print(groups, [ranking.study_table(comparisons), *curves], [], verbose)
+        _print(groups, [ranking.study_table(comparisons), *curves, *differences], [], verbose)
     else:
-        _print(groups, [_overview(comparisons)], sentences.timing(groups), verbose)
+        _print(groups, [_overview(comparisons), *differences], sentences.timing(groups), verbose)
 
 
 def _overview(comparisons: Sequence[Comparison]) -> Table:
     names = ranking.data_names(comparisons)
     data = [name for name, comparison in zip(names, comparisons, strict=True) for _ in comparison.groups]
-    groups = [group for comparison in comparisons for group in comparison.groups]
+    lines = [line for comparison in comparisons for line in methods.method_lines(comparison)]
+    groups = [line.group for line in lines]
     rows = [group.name + (f" on {name}" if len(names) > 1 else "") for group, name in zip(groups, data, strict=True)]
-
-    def columns() -> Iterator[Column]:
-        yield column("Model", rows)
-        yield column("Seeds", [str(len(group.models)) for group in groups])
-        yield column("Score", [group.first.default_detector for group in groups])
-        for title, key in {"AUROC": "auroc", "FPR95": "fpr95"}.items():
-            yield column(title, [group.figure(group.first.default_detector, key) for group in groups])
-        yield column("Accuracy", [group.accuracy() for group in groups])
-        yield column("Seconds", map(sentences.seconds, groups))
-        yield column("LES", [group.les and group.les.mean for group in groups])
-
-    return Table(f"The models on {sentences.listed(names)}, in percent.", list(columns()))
+    columns = [
+        column("Model", rows),
+        column("Seeds", [str(len(group.models)) for group in groups]),
+        column("Score", [line.score(comparisons[0].shown) for line in lines]),
+        column("AUROC", ranked([line.figure("auroc") for line in lines], data)),
+        column(
+            "Estimated", [None if line.figure("auroc") else line.figure("estimate/auroc") for line in lines], 1, "AUROC"
+        ),
+        column("FPR95", ranked([line.figure("fpr95") for line in lines], data, lowest=True)),
+        column("Accuracy", ranked([group.accuracy() for group in groups], data)),
+        column("Seconds", map(sentences.seconds, groups)),
+        column("LES", [group.les.mean if group.les else None for group in groups]),
+    ]
+    return Table(f"The models on {sentences.listed(names)}, in percent. LES is from the best of six scores.", columns)
 
 
 def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoint) -> None:

@@ -5,7 +5,9 @@ import re
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "–": "--"}
-_LATEX |= {"≤": r"$\leq$"}
+_LATEX |= {"≤": r"$\leq$", "∞": r"$\infty$", "†": r"$^\dagger$", "‡": r"$^\ddagger$"}
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho - sigma tau upsilon phi chi"
+_LATEX |= {chr(0x3B1 + place): f"$\\{name}$" for place, name in enumerate(f"{_GREEK} psi omega".split()) if name != "-"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {character: f"\\{character}" for character in "&%$#_{}"}
 
 

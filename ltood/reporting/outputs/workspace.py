@@ -4,13 +4,22 @@ import wandb_workspaces.reports.v2 as wr
 import wandb_workspaces.workspaces as ws
 from wandb_workspaces.workspaces import _api
 
-from ltood.detectors import DEFAULT
-
 VIEW = "nw-ltood-v"  # a fixed name is how a later call finds the view to update
+LEGEND = "${config:row} on ${config:dataset}, ${config:hardware}"
 
 
 def _bars(title: str, keys: list[str]) -> wr.BarPlot:
     return wr.BarPlot(title=title, metrics=[wr.SummaryMetric(key) for key in keys], max_runs_to_show=50)
+
+
+def _by_detector(title: str, key: str) -> wr.CustomChart:
+    """Draw bars from each run's table `detectors`, so that they cover whichever detectors ran."""
+    return wr.CustomChart(
+        query={"summaryTable": {"tableKey": "detectors"}},
+        chart_name="wandb/bar/v0",  # the preset that `wandb.plot.bar` uses
+        chart_fields={"label": "detector", "value": key},
+        chart_strings={"title": title},
+    )
 
 
 def _cost(title: str, key: str) -> wr.ScatterPlot:
@@ -21,7 +30,7 @@ def _cost(title: str, key: str) -> wr.ScatterPlot:
         y=wr.SummaryMetric(key),
         log_x=True,
         running_ymax=True,
-        legend_template="${config:method} on ${config:dataset}, ${config:hardware}",
+        legend_template=LEGEND,
     )
 
 
@@ -33,7 +42,7 @@ def _curves() -> wr.LinePlot:
         y=["best/auroc"],
         log_x=True,
         aggregate=True,
-        groupby=wr.Config("method"),
+        groupby=wr.Config("curve"),
         groupby_aggfunc="mean",
         legend_position="south",
     )
@@ -41,17 +50,26 @@ def _curves() -> wr.LinePlot:
 
 def build_workspace(entity: str, project: str) -> ws.Workspace:
     groups = ("all", "many", "medium", "few")
-    sections = {
+    sections: dict[str, list] = {
         "Cost against AUROC": [
             _cost("Device-hours against the best of the paper's six scores", "best/auroc"),
             _curves(),
-            _cost("Device-hours against HPM", "hpm/auroc"),
+            _cost("Device-hours against the default detector", "default/auroc"),
             _bars("LES (compare within one data set and hardware)", ["les"]),
             _bars("Best AUROC, also of models with no comparable cost", ["best/auroc"]),
         ],
+        "Accuracy against AUROC": [
+            wr.ScatterPlot(
+                title=title, x=wr.SummaryMetric("accuracy/all"), y=wr.SummaryMetric(key), legend_template=LEGEND
+            )
+            for title, key in {
+                "The best of the paper's six scores": "best/auroc",
+                "The default detector": "default/auroc",
+            }.items()
+        ],
         "Detectors": [
-            _bars("Mean AUROC", [f"{name}/auroc" for name in DEFAULT]),
-            _bars("FPR95: ID rejected when 95% of OOD is caught", [f"{name}/fpr95" for name in DEFAULT]),
+            _by_detector("Mean AUROC", "auroc"),
+            _by_detector("FPR95: ID rejected when 95% of OOD is caught", "fpr95"),
             wr.WeavePanelSummaryTable(table_name="results"),
         ],
         "Classes": [
@@ -65,11 +83,15 @@ def build_workspace(entity: str, project: str) -> ws.Workspace:
             for key in ("train/loss", "train/lr", "val/accuracy", "val/loss", "val/auroc")
         ],
         "Figures": [wr.MediaBrowser(media_keys=[f"figures/{key}"]) for key in ("roc", "scores", "rejection")],
+        "The study, from ltood report --wandb": [
+            *(wr.WeavePanelSummaryTable(table_name=f"report/{name}") for name in ("methods", "table")),
+            wr.MediaBrowser(media_keys=["report/cost"]),
+        ],
     }
     runs = ws.RunsetSettings(
         order=[ws.Ordering(ws.Summary("les"), ascending=False)],
         # Not grouped: a group would be one point, and would average runs of different recipes.
-        pinned_columns=[f"config:{key}.value" for key in ("dataset", "method", "hardware")]
+        pinned_columns=[f"config:{key}.value" for key in ("dataset", "row", "hardware")]
         + ["summary:les", "summary:stopped_early"],
     )
     panels = [ws.Section(name=name, panels=panels, is_open=True) for name, panels in sections.items()]

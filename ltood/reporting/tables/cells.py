@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
 from ltood.reporting.grouping.comparison import Spread
@@ -17,7 +18,12 @@ class Cell:
     value: str
     second: str = ""
     remark: str = ""
-    best: bool = False
+    place: int = 0  # 1 for the best of its contest, and 2 for the second best
+    quoted: bool = False  # it names a row that comes from a paper
+
+    @property
+    def best(self) -> bool:
+        return self.place == 1
 
     def __str__(self) -> str:
         return self.value + (f" / {self.second}" if self.second else "") + (f" ({self.remark})" if self.remark else "")
@@ -29,6 +35,11 @@ class Cell:
 class Column(NamedTuple):
     title: Cell
     cells: list[Cell]
+    heading: str = ""  # stands over all the neighbours that share it
+
+    @property
+    def full_title(self) -> Cell:
+        return Cell(self.heading, remark=self.title.value) if self.heading else self.title
 
 
 @dataclass
@@ -53,7 +64,7 @@ class Table:
 
     @property
     def header(self) -> list[Cell]:
-        return [one.title for one in self.columns]
+        return [one.full_title for one in self.columns]
 
     @property
     def rows(self) -> list[tuple[Cell, ...]]:
@@ -64,13 +75,29 @@ class Table:
         return " ".join([self.caption, *self.notes])
 
     def split(self, width: Callable[[list[Column]], float], room: float) -> list[list[Column]]:
-        """Divide the columns into blocks that fit into `room`. Each block starts with the rows' names."""
+        """Divide the columns into the fewest and evenest blocks that fit into `room`. Each starts with the rows' names.
+
+        Columns under one heading stay together if they can.
+        """
         names, *others = self.columns
-        blocks = [[names]]
-        for other in others:
-            if len(blocks[-1]) > 1 and width([*blocks[-1], other]) > room:
-                blocks.append([names])
-            blocks[-1].append(other)
+        units: list[list[Column]] = []
+        for heading, run in groupby(others, lambda one: one.heading):
+            together = list(run)
+            units += [together] if heading and width([names, *together]) <= room else [[one] for one in together]
+
+        def packed(most: float) -> list[list[Column]]:
+            blocks = [[names]]
+            for unit in units:
+                if len(blocks[-1]) > 1 and width(blocks[-1] + unit) > most:
+                    blocks.append([names])
+                blocks[-1] += unit
+            return blocks
+
+        blocks = packed(room)
+        for share in (0.95, 0.9, 0.85, 0.8, 0.7, 0.6) if len(blocks) > 1 else ():
+            if len(narrower := packed(share * room)) > len(blocks):
+                break
+            blocks = narrower
         return blocks
 
 
@@ -101,14 +128,24 @@ def column(
     return Column(Cell(title, remark=remark), [cell(value, digits) for value in values])
 
 
-def with_best(values: Sequence[Spread | None], contests: Sequence[Hashable] | None = None) -> list[Cell]:
-    """Make cells of figures and mark the largest, separately among those with the same entry in `contests`."""
-    entries = list(zip(values, contests or [None] * len(values), strict=True))
-    means = defaultdict(list)
-    for value, contest in entries:
-        if value:
-            means[contest].append(value.mean)
-    return [
-        replace(cell(value), best=bool(value and len(means[contest]) > 1 and value.mean == max(means[contest])))
-        for value, contest in entries
-    ]
+def ranked(
+    values: Sequence[Spread | None], contests: Sequence[Hashable] | None = None, digits: int = 2, lowest: bool = False
+) -> list[Cell]:
+    """Make cells of figures, and mark the best and the second best, separately within each of the `contests`.
+
+    Figures that print alike share their place, and the last of a contest gets none.
+
+    >>> [one.place for one in ranked([Spread(mean, None, 1, 1) for mean in (3, 1, 2, 3.001)])]
+    [1, 0, 2, 1]
+    """
+    keys = [round(value.mean if lowest else -value.mean, digits) if value else None for value in values]
+    entries = list(zip(values, keys, contests or [None] * len(values), strict=True))
+    rivals: dict[Hashable, list[float]] = defaultdict(list)
+    for _, key, contest in entries:
+        rivals[contest] += [] if key is None else [key]
+    places = {
+        (contest, key): place
+        for contest, own in rivals.items()
+        for place, key in enumerate(sorted(set(own))[: min(2, len(own) - 1)], 1)
+    }
+    return [replace(cell(value, digits), place=places.get((contest, key), 0)) for value, key, contest in entries]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ltood.reporting.grouping import naming
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup, Spread
+from ltood.reporting.grouping.presentation import Presentation
 from ltood.reporting.tables.cells import MISSING, Cell, Table, column, show
 from ltood.results import stopped_early
 
@@ -56,7 +57,8 @@ def _budget(group: SeedGroup) -> Hashable:
     return tuple((group.first.results["settings"] or {}).get(key) for key in BUDGET)
 
 
-def _beside_budget(group: SeedGroup) -> dict[str, object]:
+def beside_budget(group: SeedGroup) -> dict[str, object]:
+    """Return the training's settings without its length."""
     return {key: value for key, value in (group.first.results["settings"] or {}).items() if key not in BUDGET}
 
 
@@ -74,7 +76,7 @@ def _lines(groups: Sequence[SeedGroup]) -> list[list[SeedGroup]]:
     for family in by_method.values():
         by_settings = defaultdict(list)
         for group in family:
-            by_settings[naming.show_value(_beside_budget(group))].append(group)
+            by_settings[naming.show_value(beside_budget(group))].append(group)
         for line in [family] if _has_each_budget_once(family) else by_settings.values():
             lines += [line] if _has_each_budget_once(line) else [[group] for group in line]
     return lines
@@ -84,19 +86,20 @@ def _has_each_budget_once(groups: Sequence[SeedGroup]) -> bool:
     return len({_budget(group) for group in groups}) == len(groups)
 
 
-def cost_curves(groups: Sequence[SeedGroup]) -> list[Curve]:
+def cost_curves(groups: Sequence[SeedGroup], shown: Presentation | None = None) -> list[Curve]:
     """Return the curves of groups that were timed on the same hardware. A lone budget is a curve of one point."""
+    shown = shown or Presentation()
     points = {
         group: Point(cost, auroc, group.first.cost.get("stated", False))
         for group in groups
-        if (cost := group.device_seconds) and (auroc := group.best_auroc)
+        if (cost := group.device_seconds) and (auroc := group.auroc(shown.score))
     }
     lines = _lines(list(points))
     methods = [(line[0].first.results["method"],) for line in lines]
-    names = naming.with_differences(methods, [_beside_budget(line[0]) or None for line in lines])
+    names = naming.with_differences(methods, [beside_budget(line[0]) or None for line in lines])
     return [
         Curve(
-            naming.spell(name) if len(line) > 1 else line[0].name,
+            shown.display(naming.spell(name)) if len(line) > 1 else line[0].name,
             sorted((points[group] for group in line), key=lambda point: point.cost.mean),
         )
         for name, line in zip(names, lines, strict=True)
@@ -107,12 +110,12 @@ def curve_tables(comparison: Comparison) -> list[Table]:
     """Return a table for each kind of hardware on which a method has several budgets."""
     tables = []
     for hardware, groups in comparison.by_hardware().items():
-        if curves := [curve for curve in cost_curves(groups) if len(curve.points) > 1]:
-            tables.append(_curve_table(curves, hardware))
+        if curves := [curve for curve in cost_curves(groups, comparison.shown) if len(curve.points) > 1]:
+            tables.append(_curve_table(curves, hardware, comparison.shown))
     return tables
 
 
-def _curve_table(curves: list[Curve], hardware: str) -> Table:
+def _curve_table(curves: list[Curve], hardware: str, shown: Presentation) -> Table:
     # Where the curves' costs overlap, every method has a figure. If they do not, the columns span the gap.
     ends = max(curve.costs[0] for curve in curves), min(curve.costs[-1] for curve in curves)
     costs = {f"at {cost:,.1f} s": cost for cost in sorted(np.geomspace(*ends, COLUMNS).tolist())}
@@ -126,7 +129,7 @@ def _curve_table(curves: list[Curve], hardware: str) -> Table:
     for target in targets:
         cells = [("≤ " if curve.aurocs[0] > target else "") + show(curve.cost_of(target), 1) for curve in curves]
         columns.append(column("Seconds", cells, remark=f"to AUROC {target:g}"))
-    caption = f"The best of the paper's six scores at equal cost, and its cost in device-seconds on {hardware}."
+    caption = f"The AUROC of {shown.auroc_phrase} at equal cost, and its cost in device-seconds on {hardware}."
     note = (
         "Figures between two budgets are interpolated on a logarithmic cost axis. "
         f"{MISSING} marks what lies beyond a method's budgets, and ≤ what its smallest budget already exceeds."

@@ -48,7 +48,7 @@ def keep_table(model: EvaluatedModel) -> Table:
     others = [entry.scores.operating_point(keep) for keep in KEEPS if keep <= most and keep != own["keep"]]
     points = sorted([own, *others], key=lambda point: point["keep"])
     keeps = [Cell(f"{point['keep']:g}", remark="this run" if point is own else "") for point in points]
-    caption = f"What {model.default_detector} rejects in {model.name} at each choice of keep, in percent."
+    caption = f"What {model.default_detector} rejects in the run {model.name} at each choice of keep, in percent."
     table = _rates(caption, [column("Keep", keeps)], entry, points)
     table.notes.append("Choose another with the option --keep of ltood predict.")
     if most < max(KEEPS):
@@ -97,7 +97,9 @@ def class_table(model: EvaluatedModel) -> Table:
         column("Accuracy", [row.accuracy for row in rows], 1),
         column("Rejected", [Cell(show(row.rejected, 1), remark=of) for row, of in zip(rows, rated, strict=True)]),
     ]
-    caption = f"The classes of {model.name}, in percent, the most often rejected by {model.default_detector} first."
+    caption = (
+        f"The classes in the run {model.name}, in percent, the most often rejected by {model.default_detector} first."
+    )
     return Table(caption, columns, ["A rate on a handful of images is rough."])
 
 

@@ -1,9 +1,10 @@
 """The figures for programs to read: records for a CSV file or a W&B table, and a logger's flat keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.grouping.runs import MEAN, METRICS, EvaluatedModel
+from ltood.reporting.grouping.presentation import OWN
+from ltood.reporting.grouping.runs import MEAN, METRICS, EvaluatedModel, Part, Row
 from ltood.reporting.tables import sentences
 from ltood.results import Results, device_hours, stopped_early
 
@@ -12,8 +13,25 @@ def _warnings(results: Results) -> str:
     return " ".join([*sentences.verdicts(results), *sentences.cautions(results)])
 
 
+def _figures(rows: Mapping[Part, Row]) -> dict[str, float]:
+    """Return the rows' figures under keys such as `auroc` for the mean, and `sets/svhn/auroc`."""
+    return {
+        key if part == MEAN else "/".join([*part, key]): value
+        for part, row in rows.items()
+        for key, value in row.figures.items()
+    }
+
+
+def _reliability(model: EvaluatedModel) -> dict[str, float | None]:
+    shifted = {f"shifted/{name}/accuracy": value for name, value in model.shifted.items()}
+    return {"calibration_error": model.results.get("calibration_error"), **shifted}
+
+
 def records(comparison: Comparison) -> list[dict[str, object]]:
-    """Return a record for each run, detector and OOD set, and one for the mean over the sets, at full precision."""
+    """Return a record for each run, detector and OOD set, and one for the mean over the sets, at full precision.
+
+    That of the mean also has the figures for groups of sets, groups of classes and the full spectrum.
+    """
     return [
         {"data": comparison.data["name"], "model": group.name, **record, "data_id": comparison.data["id"]}
         for group in comparison.groups
@@ -23,10 +41,12 @@ def records(comparison: Comparison) -> list[dict[str, object]]:
 
 
 def _records(model: EvaluatedModel) -> Iterator[dict[str, object]]:
+    accuracies = model.results["accuracy"]
     for detector, entry in model.detectors.items():
         results = entry.folder.results
+        others = {part: row for part, row in entry.rows.items() if part.kind not in ("mean", "sets")}
         for part, row in entry.rows.items():
-            if part.kind in ("mean", "sets"):
+            if part not in others:
                 yield {
                     "run": model.name,
                     "hardware": model.hardware,
@@ -47,6 +67,14 @@ def _records(model: EvaluatedModel) -> Iterator[dict[str, object]]:
                     "warnings": _warnings(results),
                     "data_id": None,
                     **row.figures,
+                    **{f"accuracy/{name}": value for name, value in accuracies.items() if name != "all"},
+                    "accuracy/without_mirror": model.results.get("accuracy_without_mirror", {}).get("all"),
+                    **_reliability(model),
+                    "device_hours": device_hours(model.cost),
+                    "tuned": bool(entry.record["tuning"]),
+                    "is_own": detector == model.detector_for(OWN),
+                    "is_default": detector == model.default_detector,
+                    **(_figures(others) if part == MEAN else {}),
                 }
 
 
@@ -55,11 +83,9 @@ def summary(model: EvaluatedModel) -> dict[str, object]:
     results = model.results
     data = results["data"]
     point = model.default.record["threshold"]
-    flat: dict[str, object] = {}
+    flat: dict[str, object] = {**_reliability(model)}
     for detector, entry in model.detectors.items():
-        for part, row in entry.rows.items():
-            prefix = detector if part == MEAN else f"{detector}/{part.kind}/{part.name}"
-            flat |= {f"{prefix}/{key}": value for key, value in row.figures.items()}
+        flat |= {f"{detector}/{key}": value for key, value in _figures(entry.rows).items()}
     # The default detector may differ from run to run. Under these keys one panel shows it for all of them.
     flat |= {f"default/{key}": value for key, value in model.default.rows[MEAN].figures.items()}
     flat |= {f"default/{group}/rejected": rate for group, rate in point["id_rejected"].items()}

@@ -1,20 +1,22 @@
 """The tables that rank models and detectors."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ltood.metrics import bootstrap
 from ltood.reporting.grouping import naming
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup
 from ltood.reporting.grouping.paper import PaperRow
-from ltood.reporting.grouping.runs import MEAN
+from ltood.reporting.grouping.runs import MEAN, DetectorEntry, EvaluatedModel, Part
 from ltood.reporting.tables import sentences
-from ltood.reporting.tables.cells import Cell, Column, Table, cell, column, show, with_best
+from ltood.reporting.tables.cells import MISSING, Cell, Column, Table, cell, column, ranked, show
 from ltood.results import DataRecord, stopped_early
 
 FPR95 = "FPR95 is the share of ID images rejected when 95% of OOD is caught."
 FPR95_ID = "FPR95-ID is the share of OOD accepted when 95% of ID is kept."
+TUNED, QUOTED = "†", "‡"
 _ESTIMATES = {
     "classes left out": "Some known classes were left out in turn to play the unknown, and the spread is the standard "
     "deviation over those turns.",
@@ -28,7 +30,31 @@ def with_notices(table: Table, groups: Sequence[SeedGroup]) -> Table:
     return replace(table, verdicts=sentences.once(groups, sentences.verdicts), cautions=cautions)
 
 
-def study_table(comparisons: Sequence[Comparison]) -> Table:
+def marked(name: str, entries: Iterable[DetectorEntry]) -> str:
+    """Mark a detector's name if its parameters were tuned."""
+    return name + TUNED * any(entry.record["tuning"] for entry in entries)
+
+
+def legend(table: Table, groups: Sequence[SeedGroup]) -> Iterator[str]:
+    """Explain the signs that a table has."""
+    text = "".join(str(one) for row in [table.header, *table.rows] for one in row)
+    if any(len(group.models) > 1 for group in groups):
+        seeds = sorted({len(group.models) for group in groups})
+        yield f"Figures are means over {' or '.join(map(str, seeds))} seeds, and ± is the standard deviation."
+    if TUNED in text:
+        yield f"{TUNED} Tuned on validation data."
+    if QUOTED in text:
+        yield f"{QUOTED} As printed by Peng, Chen and Gu (arXiv 2605.17799), on their data and hardware; not ranked."
+
+
+def add_paper_row(columns: Sequence[Column], row: PaperRow, cells: Mapping[tuple[str, str], Cell]) -> None:
+    """Append a row of the HPM paper. `cells` has its figures by heading and title."""
+    columns[0].cells.append(Cell(row.name + QUOTED, quoted=True))
+    for one in columns[1:]:
+        one.cells.append(cells.get((one.heading, one.title.value), Cell(MISSING)))
+
+
+def study_table(comparisons: Sequence[Comparison], paper: Sequence[PaperRow] = ()) -> Table:
     """Return the HPM paper's table of models by detectors. Several collections of images get columns that name them."""
     groups = [group for comparison in comparisons for group in comparison.groups]
     names = data_names(comparisons)
@@ -42,18 +68,27 @@ def study_table(comparisons: Sequence[Comparison]) -> Table:
         notes.append("Imbalance is the largest class over the smallest. Only rows on the same data are ranked.")
     detectors = list(dict.fromkeys(name for group in groups for name in group.detectors))
     by_group = [list(_detector_cells(group, detectors)) for group in groups]
-    columns += [column(name, cells) for name, *cells in zip(detectors, *by_group, strict=True)]
+    models = [model for group in groups for model in group.models]
+    titles = {
+        name: marked(
+            comparisons[0].shown.display(name), [one.detectors[name] for one in models if name in one.detectors]
+        )
+        for name in detectors
+    }
+    columns += [column(titles[name], cells) for name, *cells in zip(detectors, *by_group, strict=True)]
     columns += [
-        column("Accuracy", with_best([group.accuracy() for group in groups], data)),
+        column("Accuracy", ranked([group.accuracy() for group in groups], data)),
         *cost_columns(groups, data),
     ]
     if any(group.figure(name, "auroc") for group in groups for name in group.detectors):
         notes.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {FPR95}")
-        notes.append("Marked: each model's best detector, and the best accuracy and LES.")
-    if any(len(group.models) > 1 for group in groups):
-        notes.append("± is the standard deviation over seeds.")
-    caption = f"Models by detectors on {sentences.listed(names)}, in percent."
-    return with_notices(Table(caption, columns, [*notes, *sentences.timing(groups)]), groups)
+        notes.append("Marked: each model's two best detectors, and the two best accuracies and LES.")
+    for row in paper:
+        cells = {("", titles.get(name, name)): _pair(*figures) for name, figures in row.cells.items()}
+        add_paper_row(columns, row, cells | {("", "Accuracy"): cell(row.accuracy), ("", "LES"): cell(row.les)})
+    table = Table(f"Models by detectors on {sentences.listed(names)}, in percent.", columns, notes)
+    table.notes += [*legend(table, groups), *sentences.timing(groups)]
+    return with_notices(table, groups)
 
 
 def _imbalance(data: DataRecord) -> str:
@@ -63,19 +98,25 @@ def _imbalance(data: DataRecord) -> str:
 
 def data_names(comparisons: Sequence[Comparison]) -> list[str]:
     """Give each collection of images a name that no other has."""
-    names: list[naming.Name] = [(comparison.data["name"],) for comparison in comparisons]
+    names: list[naming.Name] = [(one.shown.display(one.data["name"]),) for one in comparisons]
     names = naming.with_differences(names, [{"imbalance": _imbalance(one.data)} for one in comparisons])
     names = naming.with_differences(names, [{"data": one.data["id"]} for one in comparisons])
     return [naming.spell(name) for name in names]
+
+
+def outliers_column(groups: Sequence[SeedGroup]) -> Column:
+    """Say which rows were trained with auxiliary outliers. The column is empty if none was."""
+    exposures = [group.first.uses_outliers for group in groups]
+    return column(
+        "Outliers", [("yes" if one else "no") if any(exposures) and one is not None else None for one in exposures]
+    )
 
 
 def _model_columns(groups: Sequence[SeedGroup]) -> Iterator[Column]:
     """Say which training each row is: its name, whether it saw outliers, and the settings that the study varied."""
     yield column("Model", [group.name for group in groups])
     yield column("Seeds", [str(len(group.models)) for group in groups])
-    exposures = [group.first.uses_outliers for group in groups]
-    if any(exposures):
-        yield column("Outliers", [{True: "yes", False: "no", None: None}[one] for one in exposures])
+    yield outliers_column(groups)
     by_method = defaultdict(list)
     for group in groups:
         if settings := group.first.results["settings"]:
@@ -87,7 +128,7 @@ def _model_columns(groups: Sequence[SeedGroup]) -> Iterator[Column]:
 
 
 def _detector_cells(group: SeedGroup, detectors: Sequence[str]) -> Iterator[Cell]:
-    for name, auroc in zip(detectors, with_best([group.figure(name, "auroc") for name in detectors]), strict=True):
+    for name, auroc in zip(detectors, ranked([group.figure(name, "auroc") for name in detectors]), strict=True):
         if fpr := group.figure(name, "fpr95"):
             yield replace(auroc, second=show(fpr))
         elif estimate := group.figure(name, "estimate/auroc"):
@@ -104,28 +145,37 @@ def cost_columns(groups: Sequence[SeedGroup], data: Sequence[Hashable]) -> Itera
         for group, images in zip(groups, data, strict=True)
     ]
     yield column("Seconds", map(sentences.seconds, groups))
-    yield column("LES", with_best([group.les for group in groups], contests))
+    yield column("LES", ranked([group.les for group in groups], contests))
     if len({group.first.hardware for group in groups} - {None}) > 1:
         yield column("Hardware", [group.first.hardware for group in groups])
 
 
-def detector_table(group: SeedGroup, kinds: Sequence[str] = ("ood_groups", "sets", "shots")) -> Table | None:
-    """Return one model's detectors against these kinds of parts of the images, or None if there is no OOD set."""
+def detector_table(group: SeedGroup, kinds: Sequence[str] = ("others", "ood_groups", "sets", "shots")) -> Table | None:
+    """Return one model's detectors side by side, or None if there is no OOD set.
+
+    `kinds` says which parts of the images get a column, and `others` in it adds the less common metrics.
+    """
     names = group.detectors
     if not any(group.figure(name, "auroc") for name in names):
         return None
     own = group.first.results["own_detector"]
+    titles = {
+        name: marked(name, [one.detectors[name] for one in group.models if name in one.detectors]) for name in names
+    }
     columns = [
-        column("Detector", [f"{name} (own)" if name == own else name for name in names]),
-        column("AUROC", with_best([group.figure(name, "auroc") for name in names])),
+        column("Detector", [f"{title} (own)" if name == own else title for name, title in titles.items()]),
+        column("AUROC", ranked([group.figure(name, "auroc") for name in names])),
     ]
-    for title, key in {"FPR95": "fpr95", "FPR95-ID": "fpr95_id", "OSCR": "oscr"}.items():
-        columns.append(column(title, [group.figure(name, key) for name in names]))
+    for title, key in {"FPR95": "fpr95", "FPR95-ID": "fpr95_id", "OSCR": "oscr", "AURC": "aurc"}.items():
+        if title in ("FPR95", "FPR95-ID") or "others" in kinds:
+            columns.append(column(title, [group.figure(name, key) for name in names]))
+    full = [group.figure(name, "auroc", Part("full_spectrum", "mean")) for name in names]
+    columns.append(column("Full", ranked(full), remark="spectrum"))
     for kind in kinds:
         for part, row in group.first.default.rows.items():
             if part.kind == kind:
                 title = {"ood_groups": f"{part.name} (mean)", "shots": f"{part.name}-shot"}.get(kind, part.name)
-                cells = with_best([group.figure(name, "auroc", part) for name in names])
+                cells = ranked([group.figure(name, "auroc", part) for name in names])
                 columns.append(
                     column(title, cells, remark=f"n={row.id_images if kind == 'shots' else row.ood_images:,}")
                 )
@@ -135,7 +185,15 @@ def detector_table(group: SeedGroup, kinds: Sequence[str] = ("ood_groups", "sets
     ]
     if any(group.figure(name, "oscr") for name in names):
         notes.append("OSCR is like AUROC, but an accepted ID image counts only if its class is right.")
-    return Table(f"The detectors of {group.name} on {group.first.results['data']['name']}, in percent.", columns, notes)
+    if any(group.figure(name, "aurc") for name in names):
+        notes.append("AURC is the area under the risk-coverage curve on the ID images; less is better.")
+    if any(full):
+        notes.append("Full spectrum is the AUROC with the shifted images on the ID side.")
+    table = Table(
+        f"The detectors of {group.name} on {group.first.results['data']['name']}, in percent.", columns, notes
+    )
+    table.notes += legend(table, [group])
+    return table
 
 
 def estimate_table(group: SeedGroup) -> Table | None:
@@ -160,12 +218,12 @@ def interval_table(group: SeedGroup) -> Table | None:
     if not means:
         return None
     draws = bootstrap.resampled_auroc([{name: one.detectors[name].scores for name in means} for one in group.models])
-    best, *others = ranked = sorted(means, key=lambda name: -means[name])
+    best, *others = names = sorted(means, key=lambda name: -means[name])
     gaps = [bootstrap.interval(draws[best] - draws[name], means[best] - means[name]) for name in others]
     columns = [
-        column("Detector", ranked),
-        column("AUROC", [means[name] for name in ranked]),
-        column("Interval", [span(*bootstrap.interval(draws[name], means[name])) for name in ranked]),
+        column("Detector", names),
+        column("AUROC", [means[name] for name in names]),
+        column("Interval", [span(*bootstrap.interval(draws[name], means[name])) for name in names]),
         column("Behind", [None, *(means[best] - means[name] for name in others)]),
         column("Interval", [None, *(span(*gap) for gap in gaps)]),
         column("Differs", [None, *("yes" if low > 0 else "unclear" for low, _ in gaps)]),
@@ -181,14 +239,50 @@ def interval_table(group: SeedGroup) -> Table | None:
     return Table(f"Each detector's gap to {best}.", columns, notes)
 
 
-def span(low: float, high: float) -> str:
-    return f"{low:.2f} to {high:.2f}"
+def span(low: float, high: float, digits: int = 2) -> str:
+    return f"{show(low, digits)} to {show(high, digits)}"
+
+
+def spectra_of(model: EvaluatedModel) -> dict[str, dict[str, Any]]:
+    """Return the record of each Mahalanobis variant's covariance."""
+    spectra = (model.results["geometry"] or {}).get("spectra", {})
+    return {name: spectra[name] for name in ("mahalanobis", "rp_md", "hc_md", "hpm") if spectra.get(name)}
+
+
+def spectrum_table(comparison: Comparison) -> Table | None:
+    """Return the table of the HPM paper's figure 4, from each model's first seed, or None if no run has it."""
+    found = [(group, *pair) for group in comparison.groups for pair in spectra_of(group.first).items()]
+    if not found:
+        return None
+    columns = [
+        column("Model", [group.name for group, _, _ in found]),
+        column("Variant", [comparison.shown.display(name) for _, name, _ in found]),
+    ]
+    for heading, title, key in (
+        ("Without the ridge", "Rank", "rank"),
+        ("Without the ridge", "Effective rank", "effective_rank"),
+        ("Without the ridge", "Condition", "log10_condition_without_ridge"),
+        ("Without the ridge", "In span", "log10_condition_in_span"),
+        ("With the ridge", "Effective rank", "effective_rank_with_ridge"),
+        ("With the ridge", "Condition", "log10_condition"),
+    ):
+        values = ["∞" if spectrum.get(key, 0) is None else spectrum.get(key) for _, _, spectrum in found]
+        columns.append(column(title, values, 1)._replace(heading=heading))
+    note = (
+        "Effective rank is exp(entropy of the normalised eigenvalues). Condition is log10 of the largest eigenvalue "
+        "over the smallest, and In span leaves out those that are zero. Per-class variants give medians over classes."
+    )
+    return Table("Rank and condition number of the covariances that the Mahalanobis variants invert.", columns, [note])
+
+
+def _pair(auroc: float, fpr95: float) -> Cell:
+    return Cell(show(auroc), show(fpr95))
 
 
 def paper_table(paper: Sequence[PaperRow]) -> Table:
     columns = [
         column("Model", [row.name for row in paper]),
-        *(column(name, [Cell(*map(show, row.cells[name])) for row in paper]) for name in paper[0].cells),
+        *(column(name, [_pair(*row.cells[name]) for row in paper]) for name in paper[0].cells),
         column("Accuracy", [row.accuracy for row in paper]),
         column("LES", [row.les for row in paper]),
     ]

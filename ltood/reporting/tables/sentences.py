@@ -108,6 +108,10 @@ def headlines(group: SeedGroup) -> Iterator[Headline]:
     if accuracy := group.accuracy():
         means = {name: found.mean if (found := group.accuracy(name)) else None for name in model.results["accuracy"]}
         yield Headline("Accuracy (%)", show(accuracy), by_shots(means))
+    for name in model.shifted:
+        yield Headline(f"Accuracy on {name} (%)", show(group.shifted_accuracy(name)), "shifted images")
+    if error := group.over_seeds(lambda one: one.results.get("calibration_error")):
+        yield Headline("Calibration error (%)", show(error), "ECE; 0 is perfect")
     if auroc := group.figure(default, "auroc"):
         yield Headline(f"AUROC of {default}", show(auroc), "50 is guessing, 100 is perfect")
     elif estimate := group.figure(default, "estimate/auroc"):
