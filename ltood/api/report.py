@@ -66,16 +66,21 @@ def report(
     from ltood.reporting.grouping.paper import paper_rows
     from ltood.reporting.grouping.presentation import Presentation
     from ltood.reporting.grouping.runs import find_folders
-    from ltood.reporting.outputs.export import exported_files
+    from ltood.reporting.outputs.export import exported_files, require_own
     from ltood.reporting.outputs.html import write_report
     from ltood.reporting.outputs.terminal import print_comparisons
     from ltood.reporting.tables.methods import COLUMNS
+    from ltood.run.folder import RunFolder
 
     path = Path(output).expanduser()
     require(path.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables")
     require(0 <= digits <= 6, f"--digits is from 0 to 6, and not {digits}")
     require(wandb or not (project or entity), "--project and --entity say where --wandb sends the report; add --wandb")
     folders = find_folders([Path(run) for run in as_paths(runs)])
+    owner = RunFolder(path.resolve().parent)
+    if owner.is_finished and path.resolve() == owner.report_file:
+        is_alone = {folder.path.resolve() for folder in folders} == {owner.path}
+        require(is_alone, f"{path} is the report of the run in {owner}, so it stays. Choose another --output.")
     sets = [
         name
         for one in folders
@@ -95,9 +100,11 @@ def report(
     )
     comparisons = presented(compare(folders), shown)
     exported = exported_files(comparisons, *_among("format", figures, get_args(Format))) if export else {}
+    targets = {Path(export or "").expanduser() / name: content for name, content in exported.items()}
+    require_own(targets)
     write_report(comparisons, path)
-    for name, content in exported.items():
-        files.write(Path(export or "").expanduser() / name, content)
+    for target, content in targets.items():
+        files.write(target, content)
     print_comparisons(comparisons, verbose)
     print(f"Report: {path}" + (f"\nTables and figures: {export}" if export else ""))
     if wandb:

@@ -157,3 +157,22 @@ def test_a_folder_that_is_passed_over_is_named(tmp_path, capsys):
     assert [folder.path.name for folder in find_folders([tmp_path])] == ["done"]
     notes = capsys.readouterr().err
     assert f"inside {tmp_path / 'older'}" in notes and f"Left out {tmp_path / 'unfinished'}" in notes
+
+
+def test_edited_plug_in_code_is_another_method_or_detector(tmp_path):
+    codes = [letter * 24 for letter in "ab"]
+    edited = [
+        made(tmp_path / code, seed=seed, settings={"plugin.code": code}, recipe="r") for seed, code in enumerate(codes)
+    ]
+    assert seeds_by_name(*edited) == {"pc_erm (code aaaaaaaa)": 1, "pc_erm (code bbbbbbbb)": 1}
+    seeds = [made(tmp_path / str(seed), seed=seed, detectors={"my": {"code": code}}) for seed, code in enumerate(codes)]
+    [row] = as_text(main_table(*seeds))
+    assert all(row[f"my (code {code[:8]})"].endswith("(1 of 2 seeds)") for code in codes)
+
+
+def test_a_crashed_detector_is_said_first_and_takes_the_les_away_until_it_is_made_up_for(tmp_path):
+    crashed = made(tmp_path / "a", model_id="w", detectors={"msp": {}}, failed={"hpm": "MemoryError"})
+    table = main_table(crashed, made(tmp_path / "b", method="oe", failed={"knn": "KeyError"}, auroc=100))
+    assert table.verdicts[0] == "pc_erm: The detector hpm failed, and has no figures: MemoryError."
+    assert [(row["hpm"][:6], row["LES"]) for row in as_text(table)] == [("failed", "–"), ("100.00", "4.00")]
+    assert as_text(main_table(crashed, made(tmp_path / "c", model_id="w", auroc=100)))[0]["LES"] == "4.00"

@@ -283,3 +283,26 @@ def test_the_papers_rows_take_no_mark(tmp_path):
     table = methods.methods_table(shown([made(tmp_path, auroc=10)], score="hpm", paper=paper_rows("cifar10_lt")))
     assert len(table.rows) == 12 and not any(cell.place for row in table.rows for cell in row)
     assert by_title(table)["Mean", "AUROC"][-1].value == "85.67" and "not ranked" in table.explanation
+
+
+@pytest.mark.parametrize("name", ["methods.tex", "methods.md", "table.csv", "01-pc_erm/keep.tex"])
+def test_an_export_replaces_its_own_tables_and_none_of_the_users(name, tmp_path, no_charts):
+    run = made(tmp_path / "run").path
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/table.tex").write_text("\\begin{table}\n\\centering\n\\caption{From 0.2.0}")
+    for _ in range(2):
+        report(run, export=tmp_path / "old", output=tmp_path / "r.html")
+    (own := tmp_path / "paper" / name).parent.mkdir(parents=True)
+    own.write_text("file,label")
+    with pytest.raises(InputError, match=f"{name} exists"):
+        report(run, export=tmp_path / "paper", output=tmp_path / "r.html")
+    assert own.read_text() == "file,label" and list(tmp_path.glob("paper/**/*.*")) == [own]
+
+
+def test_a_runs_report_is_replaced_only_by_one_of_that_run(tmp_path, no_charts):
+    first, second = (made(tmp_path / name) for name in "ab")
+    (tmp_path / "link").symlink_to(first.path)
+    report(first.path, output=first.report_file)
+    for runs in ([first.path, second.path], [second.path]):
+        with pytest.raises(InputError, match="is the report of the run"):
+            report(runs, output=tmp_path / "link/report.html")

@@ -4,22 +4,26 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from tabulate import tabulate
 
+from ltood import files
 from ltood.reporting.figures.cost import cost_charts
 from ltood.reporting.figures.geometry import geometry_charts, model_charts
 from ltood.reporting.figures.style import Chart, render
 from ltood.reporting.grouping.comparison import Comparison
 from ltood.reporting.grouping.naming import numbered
 from ltood.reporting.outputs import text
-from ltood.reporting.outputs.latex import latex
+from ltood.reporting.outputs.latex import FIRST_LINE, latex
 from ltood.reporting.tables import decisions, methods, ranking
 from ltood.reporting.tables.cells import Cell, Table
 from ltood.reporting.tables.curves import curve_tables
 from ltood.reporting.tables.flat import records
 from ltood.runtime.progress import progress
+
+_OLD_START = "\\begin{table}\n\\centering\n\\caption{"  # of the tables that release 0.2.0 exported
 
 
 def markdown(table: Table) -> str:
@@ -93,3 +97,21 @@ def exported_files(comparisons: Sequence[Comparison], kind: str) -> dict[str, st
         found[f"{path}.tex"] = "\n".join(latex(table, label) for table, label in labelled)
         found[f"{path}.md"] = "\n".join(markdown(table) for table, _ in labelled)
     return found
+
+
+def require_own(paths: Iterable[Path]) -> None:
+    """Refuse to replace a table that no export wrote, such as a paper's own `methods.tex` or a table of labels."""
+    for path in paths:
+        if path.suffix in (".csv", ".tex", ".md"):
+            files.require_replaceable(path, "a table that ltood exported", _is_exported)
+
+
+def _is_exported(path: Path) -> bool:
+    """Tell an exported table by its first bytes, and a Markdown one by the LaTeX file that was written with it."""
+    marked = path.with_suffix(".tex") if path.suffix == ".md" else path
+    if not marked.is_file():
+        return False
+    with marked.open(errors="replace") as file:
+        start = file.read(100)
+    is_old = start.startswith(_OLD_START) and path.stem not in ("methods", "differences", "covariances", "sets")
+    return is_old or start.startswith((FIRST_LINE, "data,model,run,"))
