@@ -20,7 +20,8 @@ LETTERS = 26  # in one line of a cell
 
 # Upper bounds of the widths of 8 pt Computer Modern, in points. Times and Helvetica are narrower.
 _WIDTHS = dict.fromkeys(" .,:;'!il-", 2.9) | dict.fromkeys("()fjrstI", 3.4) | dict.fromkeys("0123456789/–aceoz_", 4.3)
-_WIDTHS |= dict.fromkeys("bdghknpquvxy", 4.8) | dict.fromkeys("ABCDEFGHJKLNOPQRSTUVXYZw±", 6.7)
+_WIDTHS |= dict.fromkeys("bdghknpquvxy", 4.8) | dict.fromkeys("EFJLPSZ", 5.8)
+_WIDTHS |= dict.fromkeys("ABCHNRTUVXYw", 6.4) | dict.fromkeys("DGKOQ±", 6.7) | {"m": 7.1}
 _WIDEST = 9
 _DEVIATION = re.compile(r" ± ([\d.]+)")
 

@@ -44,13 +44,14 @@ class Column(NamedTuple):
 
 @dataclass
 class Table:
-    """A table whose first column names the rows. Columns in which nothing is known are dropped.
+    """A table whose first columns name the rows. Columns in which nothing is known are dropped.
 
     Attributes:
         caption: One sentence.
         notes: Sentences that explain the table.
         verdicts: What comes before the table, wherever it is shown on its own.
         cautions: What comes after it there.
+        naming: How many columns it takes to name a row.
     """
 
     caption: str
@@ -58,6 +59,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
+    naming: int = 1
 
     def __post_init__(self) -> None:
         self.columns = [one for one in self.columns if any(cell.value != MISSING for cell in one.cells)]
@@ -79,17 +81,17 @@ class Table:
 
         Columns under one heading stay together if they can.
         """
-        names, *others = self.columns
+        names, others = self.columns[: self.naming], self.columns[self.naming :]
         units: list[list[Column]] = []
         for heading, run in groupby(others, lambda one: one.heading):
             together = list(run)
-            units += [together] if heading and width([names, *together]) <= room else [[one] for one in together]
+            units += [together] if heading and width(names + together) <= room else [[one] for one in together]
 
         def packed(most: float) -> list[list[Column]]:
-            blocks = [[names]]
+            blocks = [names.copy()]
             for unit in units:
-                if len(blocks[-1]) > 1 and width(blocks[-1] + unit) > most:
-                    blocks.append([names])
+                if len(blocks[-1]) > len(names) and width(blocks[-1] + unit) > most:
+                    blocks.append(names.copy())
                 blocks[-1] += unit
             return blocks
 

@@ -63,7 +63,7 @@ def study_table(comparisons: Sequence[Comparison], paper: Sequence[PaperRow] = (
     notes = [sentences.sizes(comparison.groups[0].first) for comparison in comparisons]
     if len(comparisons) > 1:
         imbalances = [_imbalance(comparison.data) for comparison in comparisons for _ in comparison.groups]
-        columns += [column("Data", data), column("Imbalance", imbalances)]
+        columns[1:1] = [column("Data", data), column("Imbalance", imbalances)]
         notes = [f"{name}: {sizes}" for name, sizes in zip(names, notes, strict=True)]
         notes.append("Imbalance is the largest class over the smallest. Only rows on the same data are ranked.")
     detectors = list(dict.fromkeys(name for group in groups for name in group.detectors))
@@ -87,6 +87,7 @@ def study_table(comparisons: Sequence[Comparison], paper: Sequence[PaperRow] = (
         cells = {("", titles.get(name, name)): _pair(*figures) for name, figures in row.cells.items()}
         add_paper_row(columns, row, cells | {("", "Accuracy"): cell(row.accuracy), ("", "LES"): cell(row.les)})
     table = Table(f"Models by detectors on {sentences.listed(names)}, in percent.", columns, notes)
+    table.naming += len(comparisons) > 1
     table.notes += [*legend(table, groups), *sentences.timing(groups)]
     return with_notices(table, groups)
 
@@ -260,19 +261,19 @@ def spectrum_table(comparison: Comparison) -> Table | None:
     ]
     for heading, title, key in (
         ("Without the ridge", "Rank", "rank"),
-        ("Without the ridge", "Effective rank", "effective_rank"),
+        ("Without the ridge", "Eff. rank", "effective_rank"),
         ("Without the ridge", "Condition", "log10_condition_without_ridge"),
         ("Without the ridge", "In span", "log10_condition_in_span"),
-        ("With the ridge", "Effective rank", "effective_rank_with_ridge"),
+        ("With the ridge", "Eff. rank", "effective_rank_with_ridge"),
         ("With the ridge", "Condition", "log10_condition"),
     ):
         values = ["∞" if spectrum.get(key, 0) is None else spectrum.get(key) for _, _, spectrum in found]
         columns.append(column(title, values, 1)._replace(heading=heading))
     note = (
-        "Effective rank is exp(entropy of the normalised eigenvalues). Condition is log10 of the largest eigenvalue "
+        "The effective rank is exp(entropy of the normalised eigenvalues). Condition is log10 of the largest eigenvalue "
         "over the smallest, and In span leaves out those that are zero. Per-class variants give medians over classes."
     )
-    return Table("Rank and condition number of the covariances that the Mahalanobis variants invert.", columns, [note])
+    return Table("Rank and condition number of the Mahalanobis variants' covariances.", columns, [note], naming=2)
 
 
 def _pair(auroc: float, fpr95: float) -> Cell:
