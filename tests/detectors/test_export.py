@@ -6,6 +6,7 @@ from torch import nn
 
 import ltood
 from ltood.detectors import DEFAULT, Training
+from ltood.detectors.scores import neighbours
 
 FEATURES = torch.rand(700, 96, generator=torch.Generator().manual_seed(0))
 WEIGHT = FEATURES[:7] - 0.5
@@ -25,8 +26,9 @@ class Together(nn.Module):
         return torch.stack([d(**{name: outputs[name] for name in d.reads}).double() for d in self.detectors])
 
 
-def test_exported_detectors_give_the_same_scores():
+def test_exported_detectors_give_the_same_scores(monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(neighbours, "BANK_ROWS", 300)  # as for a large bank
     module = Together([*DEFAULT, "knn", "hpm_ratio", "native", "ash_s"]).eval()
     program = torch.export.export(module, (FEATURES[:3],), dynamic_shapes=({0: torch.export.Dim("batch")},))
     onnx = torch.onnx.export(program, dynamo=True, verbose=False)

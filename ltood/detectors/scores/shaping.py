@@ -148,7 +148,7 @@ class LTS(Shaping):
 
     name = "lts"
     needs_head = False
-    sweep = {"percentile": (80, 90, 95, 98)}
+    sweep = {"percentile": [80, 90, 95, 98]}
     percentile: float = 95
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
