@@ -24,6 +24,7 @@ from ltood.runtime.progress import progress
 HELD = "held"  # the key of the known images that set the thresholds
 FEWEST_CLASSES = 3  # with one left out, two must remain
 ENOUGH_IMAGES = 50_000  # no further fold is fitted once so many images have been held out
+MOST_COMPARED = 1500  # known images, and as many unknown ones, in one estimate by classes left out
 _ROWS = 4096  # whose logits are worked out at a time
 
 
@@ -79,6 +80,7 @@ def out_of_fold(
                 detector = refitted.fit(configs[label])
                 for key, share in shares.items():
                     scores[label][key][masks[key]] = refitted.score(detector, share)
+                del detector  # `knn` holds a copy of the features
         del refitted, shares  # before the next fold's copies are made
     return replace(train, outputs={}).take(is_held), predicted, scores
 
@@ -101,7 +103,7 @@ def classes_left_out(
         rest = train.take(~is_unknown & ~is_held)
         classes, labels = np.unique(rest.labels, return_inverse=True)
         refitted = _refitted(bank, replace(rest, labels=labels), classes, scorer.device)
-        known, unknown = train.take(is_held), train.take(is_unknown)
+        known, unknown = train.take(_some(is_held)), train.take(_some(is_unknown))
         rounds += 1
         for label, config in configs.items():
             with caught(problems, label), suppress(NotApplicable):  # it then has no estimate, but keeps its figures
@@ -110,6 +112,14 @@ def classes_left_out(
                 found[label].append(balanced_auroc(known_scores, known.labels, unknown_scores, unknown.labels))
         del refitted, rest, known, unknown
     return {label: np.array(values) for label, values in found.items() if len(values) == rounds}
+
+
+def _some(mask: np.ndarray) -> np.ndarray:
+    """Return the indices of at most `MOST_COMPARED` of a mask's images, evenly spaced."""
+    rows = np.flatnonzero(mask)
+    return (
+        rows[np.unique(np.linspace(0, len(rows) - 1, MOST_COMPARED).astype(int))] if len(rows) > MOST_COMPARED else rows
+    )
 
 
 def _without_logits(embedded: Embedded) -> Embedded:

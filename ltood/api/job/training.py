@@ -37,6 +37,7 @@ class TrainingJob(Job):
         self.evaluation = OODEvaluation(self.folder.path, **{name: config.option(name) for name in options})
         self.learner = config.model
         self.learner.recorder.trainer_config = self.resolved["trainer"]
+        self.own_callbacks = self.learner.recorder.config_callbacks = as_list(config.trainer_options["callbacks"])
         # The first process decides this before it starts the others, and writes the model only once they have all met.
         self.is_trained = self.folder.model_file.exists()
 
@@ -63,14 +64,11 @@ class TrainingJob(Job):
             self.check_folder()
 
     def check_finished(self) -> None:
-        self.learner.recorder.require_same_code(self.folder.results["settings"], self._own_callbacks())
+        self.learner.recorder.require_same_code(self.folder.results["settings"])
 
     def require_same_inputs(self) -> None:
         self.learner.prepare(self.config.datamodule)
         self.require_same_images(self.learner.splits)
-
-    def _own_callbacks(self) -> list[Callback]:
-        return as_list(self.config.trainer_options["callbacks"])
 
     def _check_trainer(self) -> None:
         self.learner.check_trainer(self.trainer, self.config.datamodule.batch_size)
@@ -80,14 +78,14 @@ class TrainingJob(Job):
         data, learner = self.config.datamodule, self.learner
         if self.is_trained:
             self.model = load_classifier(self.folder.model_file)
-            learner.recorder.require_same_code(self.model.provenance.settings, self._own_callbacks())
+            learner.recorder.require_same_code(self.model.provenance.settings)
             self.splits = data.splits_for(self.model.data_request(continues=True))
         else:
             resumed = description_in(read_weights(self.folder.last_checkpoint)) if self._resumes else None
-            learner.recorder.require_same_code(resumed and resumed.provenance.settings, self._own_callbacks())
+            learner.recorder.require_same_code(resumed and resumed.provenance.settings)
             learner.prepare(data, resumed)
             self.model, self.splits = learner.classifier, learner.splits
-        self.evaluation.check(self._own_callbacks(), self.splits, self.model)
+        self.evaluation.check(self.own_callbacks, self.splits, self.model)
 
     @property
     def _resumes(self) -> bool:

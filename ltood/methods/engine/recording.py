@@ -27,6 +27,7 @@ class Recorder:
     Attributes:
         trainer_config: The `trainer` section of the config, which knows the callbacks' arguments. Without it, the
             Trainer itself is described.
+        config_callbacks: The callbacks that this section names, as objects.
         starts_trained: Whether the weights came from a checkpoint that is not being resumed.
         cached_images: How many training images came from the feature cache, and so took no time.
     """
@@ -35,6 +36,7 @@ class Recorder:
         self.learner = learner
         self.history: list[dict[str, float]] = []
         self.trainer_config: dict[str, object] | None = None
+        self.config_callbacks: list[Callback] | None = None
         self.starts_trained = False
         self.cached_images = 0
         self._settings: Settings | None = None
@@ -48,23 +50,24 @@ class Recorder:
         is_current = self.history and self.history[-1]["epoch"] == self.learner.current_epoch + 1
         return self.history[-1] if is_current else {}
 
-    def code(self, callbacks: "list[Callback]") -> str | None:
+    def code(self) -> str | None:
         """Return a digest of all the user's own code that shapes this training, or None if there is none."""
         learner = self.learner
+        callbacks = callbacks_of(learner.trainer) if self.config_callbacks is None else self.config_callbacks
         acting = [type(callback) for callback in callbacks if not only_watches(class_path_of(callback))]
         digests = code_digests(type(learner), registered_factory(learner.backbone), HEADS.get(learner.head), *acting)
         return recipe_of(dict(digests))[:8] if digests else None
 
-    def require_same_code(self, settings: Settings | None, callbacks: "list[Callback]") -> None:
+    def require_same_code(self, settings: Settings | None) -> None:
         """Refuse to go on with a run whose plug-in has been edited. Formats 1 and 2 recorded no code."""
         require(
-            (settings or {}).get(CODE) in (None, self.code(callbacks)),
+            (settings or {}).get(CODE) in (None, self.code()),
             "The plug-in's code has changed since this run began, so it would be another model. Use a new --output.",
         )
 
     def resume(self, saved: Provenance) -> None:
         """Go on from what a checkpoint had recorded."""
-        self.require_same_code(saved.settings, callbacks_of(self.learner.trainer))
+        self.require_same_code(saved.settings)
         self.history = saved.history
         self.starts_trained = saved.source == _TRAINED
 
@@ -85,7 +88,7 @@ class Recorder:
         has_sync = any(type(module).__name__.startswith("SyncBatchNorm") for module in learner.modules())
         aux = learner.splits.aux
         found: Settings = {"trainer.sync_batchnorm": has_sync, "data.aux": aux and training_fingerprint(aux)[:8]}
-        found[CODE] = self.code(callbacks_of(trainer))
+        found[CODE] = self.code()
         self._settings = settings | {key: value for key, value in found.items() if value}
 
     def provenance(self) -> Provenance:
