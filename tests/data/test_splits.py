@@ -70,7 +70,8 @@ def test_a_class_stays_few_shot_until_smaller_ones_fill_that_end(steps, added):
     left = counts[shot_groups(counts)["few"] & ~shot_groups(after)["few"][:-1] & (2 * counts <= counts.max())]
     assert len(set(left)) <= 1
     for size in set(left):
-        assert np.sum(after < size) >= min(len(after) - 1 - int(0.67 * len(after)), 32)
+        ranked = min(len(after), 100)
+        assert len(left) < ranked / 20 or np.sum(after < size) >= ranked - 1 - int(0.67 * ranked)
         assert size >= min(20, counts.max() / 20)
 
 
@@ -101,6 +102,7 @@ def test_leftover_gives_no_image_of_a_group_that_is_trained_on(group_count, seed
         ([1000] * 9 + [10], [9, 0, 1]),
         ([1000] * 100 + [50] * 100, [100, 0, 100]),
         ([50] * 10, [0, 10, 0]),
+        ([*range(200, 133, -1), 40, 40, 40, *range(39, 9, -1)], [34, 36, 30]),
         (long_tail_counts(1280, 1000, 256), [458, 292, 250]),
     ],
 )

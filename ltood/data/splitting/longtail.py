@@ -48,8 +48,9 @@ def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
     Up to 100 classes are cut into thirds by size, as CIFAR-LT is. Each further class lets either end grow by one, up
     to ImageNet-LT's bounds of over 100 and under 20 images. So no cut jumps when a class is added.
 
-    A class with at most half the images of the largest stays few-shot until smaller classes fill that end without it.
-    One with under 20 images and under a twentieth of the largest is few-shot whatever is added.
+    A class with under 20 images and under a twentieth of the largest is few-shot whatever is added. Many classes of
+    one size, at most half the largest, stay few-shot until smaller classes fill that end without them. A tie of
+    under a twentieth of the classes (or of 100) is medium-shot, as in the published rule.
 
     >>> {group: mask.tolist() for group, mask in shot_groups(np.array([500, 5, 500])).items()}
     {'many': [True, False, True], 'medium': [False, False, False], 'few': [False, True, False]}
@@ -62,6 +63,8 @@ def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
     top = np.clip(np.sum(sizes > 100), top, top + further)
     bottom = np.clip(np.sum(sizes < 20), bottom, bottom + further)
     few = counts < max(sizes[-bottom - 1], min(20, largest / 20))
-    few |= counts <= min(sizes[-max(bottom, 1)], largest / 2)
+    edge = sizes[-max(bottom, 1)]  # the size that may tie across the cut
+    if 2 * edge <= largest and (edge == smallest or 20 * np.sum(sizes == edge) >= in_thirds):
+        few |= counts == edge
     many = ~few & ((counts > sizes[top]) | ((counts == largest) & (largest >= 2 * smallest)))
     return {"many": many, "medium": ~many & ~few, "few": few}
