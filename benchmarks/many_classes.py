@@ -2,7 +2,7 @@
 
     python benchmarks/many_classes.py [memory] [separated] [overlapping] [unseparable]
 
-`memory` is the peak for 400,000 features of 8,000 classes. The others are the 11 fits of a run with 1,000 classes of 16.
+`memory` is the peak for 400,000 features of 8,000 classes. The others are a run's 11 fits for 1,000 classes of 16.
 Times are CPU seconds, summed over the threads. "Bare" is the two matrix products that any gradient needs.
 """
 

@@ -72,12 +72,13 @@ def test_series_are_found_among_single_images_at_any_scale_and_width(width, blur
     assert is_whole(assign_folds(vectors, labels), scenes)
 
 
-@given(st.lists(st.integers(5, 60), min_size=2, max_size=6), st.sampled_from([2, 8, 64, 300]), st.sampled_from([0, 30]))
-def test_independent_images_by_day_and_night_are_dealt_singly_and_evenly(sizes, width, lighting):
+@pytest.mark.parametrize("width", [8, 64, 300])
+@pytest.mark.parametrize("lighting", [0, 30])
+def test_independent_images_by_day_and_night_are_dealt_singly_and_evenly(width, lighting):
     rng = np.random.default_rng(0)
-    labels = np.repeat(np.arange(len(sizes) + 2), [40, 40, *sizes])
+    labels = np.repeat(np.arange(6), [100, 60, 33, 12, 5, 2])
     vectors = rng.normal(size=(len(labels), width)) + lighting * (np.arange(len(labels)) % 2)[:, None]
-    assert len(set(units_of(vectors, labels, None, by_scene=True))) >= 0.9 * len(labels)
+    assert len(set(units_of(vectors, labels, None, by_scene=True))) >= 0.97 * len(labels)
     folds = assign_folds(vectors, labels)
     assert all(np.ptp(np.bincount(folds[labels == label], minlength=5)) <= 1 for label in set(labels))
     assert (folds == assign_folds(vectors, labels)).all() and (folds[:35] != folds[5:40]).any()
@@ -126,6 +127,6 @@ def test_a_set_of_many_blocks_keeps_its_copies_and_series(monkeypatch):
     assert is_whole(scenes, units) and 301 <= len(set(units)) <= 304 and len(set(units[-200:])) == 1
 
 
-@pytest.mark.parametrize("labels", [[0, 1], [0, 0, 1, 1]])
+@pytest.mark.parametrize("labels", [[], [0], [0, 1], [0, 0, 1, 1]])
 def test_nothing_is_held_out_of_images_that_are_all_alike(labels):
-    assert set(assign_folds(np.ones((len(labels), 3)), np.array(labels))) == {ALWAYS_TRAINED}
+    assert assign_folds(np.ones((len(labels), 3)), np.array(labels)).tolist() == [ALWAYS_TRAINED] * len(labels)

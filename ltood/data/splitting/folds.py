@@ -41,6 +41,8 @@ def assign_folds(
     >>> assign_folds(shots, np.array([0, 0, 0, 0, 1])).tolist()
     [1, 1, 0, 0, -1]
     """
+    if not len(labels):
+        return np.zeros(0, dtype=np.int64)
     units = units_of(vectors, labels, groups, by_scene)
     folds = _dealt(units, labels)
     needed = [np.bincount(units[rows]).argmax() for rows in members_of(labels) if np.ptp(folds[rows]) == 0]
