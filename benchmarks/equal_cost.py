@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
+import ltood
 from ltood.api.config.files import resolve_configs
 from ltood.api.studies.grid import Job
 from ltood.api.studies.runner import run_jobs
 from ltood.api.studies.slots import share_machine
-from ltood.cli import report
 from ltood.detectors import PAPER_SIX
 from ltood.errors import InputError, require
 from ltood.methods.engine.optimizers import OptimizerConfig
@@ -149,7 +149,7 @@ def main() -> int:
     ]
     study = options.output / "study"
     finished = train(plans, study, options)
-    report.main([*(str(study / plan.name) for plan in finished), f"--output={options.output / 'report.html'}"])
+    ltood.report([study / plan.name for plan in finished], output=options.output / "report.html")
     print("\nEach trial's val accuracy plus its AUROC on ood_val, by the factor on the learning rates:")
     for method in options.methods:
         own = sorted(plan for plan in trials if plan.method == method)

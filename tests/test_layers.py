@@ -62,11 +62,9 @@ def test_no_folder_has_many_more_than_a_dozen_files():
 
 
 def test_editors_see_every_public_name():
-    source = (ROOT / "ltood/__init__.py").read_text()
+    source = (ROOT / "ltood/__init__.pyi").read_text()
     declared = {
         alias.name for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom) for alias in node.names
     }
-    assert declared - {"TYPE_CHECKING"} == set(ltood.__all__) and all(
-        getattr(ltood, name).__doc__ for name in ltood.__all__
-    )
+    assert declared == set(ltood.__all__) and all(getattr(ltood, name).__doc__ for name in ltood.__all__)
     assert re.fullmatch(r"\d+\.\d+\.\d+", ltood.__version__) and (ROOT / "ltood/py.typed").exists()

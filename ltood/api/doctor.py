@@ -34,8 +34,9 @@ def doctor(
     Returns:
         What was found, which prints as the command's output.
     """
-    from ltood.api.job.contained import config_of, contained
+    from ltood.api.config.objects import as_arguments
+    from ltood.api.job.contained import contained
     from ltood.api.job.diagnosing import diagnose
 
     with contained():
-        return diagnose(config_of(doctor, as_configs(configs, config), options))
+        return diagnose(*as_arguments(as_configs(configs, config), options))

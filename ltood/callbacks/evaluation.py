@@ -1,10 +1,11 @@
-"""The callback that evaluates a model when its training ends."""
+"""The callback that evaluates a model when its training ends, and on validation data along the way."""
 
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
@@ -14,20 +15,22 @@ from ltood.data.module import LongTailData
 from ltood.data.splitting.splits import Splits
 from ltood.detectors import DEFAULT, DetectorsConfig, parse_detectors
 from ltood.errors import require
-from ltood.evaluation.class_order import require_class_orders
-from ltood.evaluation.curves import validation_aurocs
+from ltood.evaluation.calibration import predictions
+from ltood.evaluation.default_detector import preferred
 from ltood.evaluation.score import ScoringOptions
-from ltood.features.extractor import Extractor
+from ltood.evaluation.scorer import DetectorConfig, Scorer, caught
+from ltood.features.extractor import Extractor, head_of
 from ltood.methods.engine.learner import Learner
 from ltood.methods.engine.trainer_settings import callbacks_of, clock_of
 from ltood.models.classifier import Classifier
-from ltood.pipeline.checks import require_evaluable
+from ltood.pipeline.checks import require_class_orders, require_evaluable
 from ltood.pipeline.finish import finish_model, require_no_failure
 from ltood.provenance import Progress, Provenance, whole_cost, with_point
 from ltood.reporting.publish import publish
 from ltood.results import Results
 from ltood.run.folder import RunFolder
 from ltood.runtime import processes
+from ltood.runtime.inference import evaluating, first_ranks_buffers
 
 
 class OODEvaluation(Callback):
@@ -172,3 +175,25 @@ class OODEvaluation(Callback):
             processes.from_first(None)
         if trainer.is_global_zero:
             require_no_failure(self.folder)
+
+
+def validation_aurocs(extractor: Extractor, splits: Splits, detectors: dict[str, DetectorConfig]) -> dict[str, float]:
+    """Return `val/accuracy`, and with `ood_val` each detector's AUROC. Only the first process gets them."""
+    assert splits.val is not None
+    with evaluating(extractor.model, extractor.device), first_ranks_buffers(extractor.model):
+        val = extractor.embed(splits.val)
+        outliers = [extractor.embed(images) for images in splits.ood_val.values()]
+        train = extractor.embed(splits.train, logits=False) if outliers else None
+        if val is None:
+            return {}
+        point = {"val/accuracy": 100 * float(np.mean(predictions(val) == val.labels))}
+        if train is None:
+            return point
+        scorer = Scorer(train, *head_of(extractor.model), extractor, extractor.device)
+        aurocs = {}
+        for label, config in detectors.items():
+            with caught({}, label):  # the final evaluation says why
+                aurocs[label] = scorer.mean_auroc(scorer.fit(config), val, filter(None, outliers))
+    if aurocs:
+        point["val/auroc"] = aurocs[preferred(list(aurocs))]
+    return point | {f"val/{label}/auroc": value for label, value in aurocs.items()}

@@ -2,11 +2,11 @@
 
 import atexit
 import gc
-import importlib
 import sys
 from collections.abc import Sequence
 
-from ltood import __version__
+import ltood
+from ltood.cli import commands
 from ltood.errors import AlreadyFinishedError, InputError, RunError, unknown
 
 COMMANDS = ("train", "evaluate", "extend", "compare", "predict", "export", "report", "dashboard", "doctor")
@@ -18,7 +18,7 @@ def run(command: str, args: Sequence[str]) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        return importlib.import_module(f"ltood.cli.{command}").main(list(args)) or 0
+        return getattr(commands, command)(list(args)) or 0
     except (InputError, RunError) as error:
         print(error if isinstance(error, AlreadyFinishedError) else f"error: {error}", file=sys.stderr)
         return error.status
@@ -32,8 +32,7 @@ def run(command: str, args: Sequence[str]) -> int:
 
 def overview() -> str:
     """Return the list of commands, each with the first line of its function's docstring."""
-    functions = {name: getattr(importlib.import_module(f"ltood.api.{name}"), name) for name in COMMANDS}
-    lines = "".join(f"  {name:<11}{function.__doc__.splitlines()[0]}\n" for name, function in functions.items())
+    lines = "".join(f"  {name:<11}{getattr(ltood, name).__doc__.splitlines()[0]}\n" for name in COMMANDS)
     return f"usage: ltood [--version] COMMAND [--help]\n\nOOD detection on long-tailed images.\n\n{lines}"
 
 
@@ -56,7 +55,7 @@ def main(command: str | None = None) -> None:
             print(overview())
             return
         if args[0] == "--version":
-            print(f"ltood {__version__}")
+            print(f"ltood {ltood.__version__}")
             return
         command, *args = args
     sys.exit(run(command, args))

@@ -26,8 +26,7 @@ from ltood.evaluation.summary import best_of, verdict_of
 from ltood.features.bank import BY_PIXELS, Bank, data_id
 from ltood.features.bankfile import load_bank
 from ltood.features.embedded import Embedded
-from ltood.features.extract import extract, fingerprint_of
-from ltood.features.extractor import Extractor
+from ltood.features.extractor import Extractor, extract, fingerprint_of
 from ltood.metrics.by_detector import averaged, detector_metrics
 from ltood.metrics.thresholds import Scores
 from ltood.pipeline.finish import require_no_failure

@@ -11,8 +11,7 @@ from ltood.evaluation.score import ScoringOptions
 from ltood.evaluation.scorer import Scorer
 from ltood.evaluation.summary import Evaluation, evaluate_bank
 from ltood.features.bank import Bank
-from ltood.features.extract import extract
-from ltood.features.extractor import Extractor
+from ltood.features.extractor import Extractor, extract
 from ltood.models.classifier import Classifier
 from ltood.pipeline.proof import StaleFeaturesError, prove
 from ltood.run.folder import RunFolder

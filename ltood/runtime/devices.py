@@ -1,8 +1,9 @@
-"""Which device does the work. Nothing here falls back to the CPU unasked."""
+"""Which device does the work, and how much memory there is. Nothing here falls back to the CPU unasked."""
 
 import os
 import platform
 import re
+import resource
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from ltood.errors import InputError
 
 _OLDER_BUILD = "pip install torch torchvision --force-reinstall --index-url https://download.pytorch.org/whl/cu126"
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def device_name(device: torch.device) -> str:
@@ -94,3 +96,16 @@ def usable_device(name: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"The device '{name}' cannot be used: {gpu_problem() or error}") from error
+
+
+def memory_limit() -> int:
+    """Return the least of the machine's memory, its container's limit, and what is left of `ulimit -v`, in bytes."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    limits = [page * os.sysconf("SC_PHYS_PAGES")]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such container, or "max"
+            limits.append(int(Path(file).read_text()))
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        with suppress(OSError):
+            limits.append(addresses - page * int(Path("/proc/self/statm").read_text().split()[0]))
+    return min(limits)

@@ -1,6 +1,6 @@
 """What `train` and `evaluate` do around their work: hold the folder, start the loggers, and evaluate a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from lightning.fabric import Fabric
@@ -34,6 +34,12 @@ class Job:
         self.resolved = config.resolved()
         self.folder = config.folder
         self.loggers = self._make_loggers()
+
+    @classmethod
+    def run_command(cls, workflow: Callable[..., object], args: list[str]) -> None:
+        """Run the job in a process that is its own, and that Lightning may start again for each device."""
+        cluster.keep_freed_memory()
+        cls(RunConfig(args, workflow)).run()
 
     def run(self) -> None:
         raise NotImplementedError

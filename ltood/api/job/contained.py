@@ -51,14 +51,8 @@ def contained() -> Iterator[None]:
 
 
 def new_folder() -> Path:
-    """Return a folder under `runs/` that no run has."""
+    """Return a folder under `runs/` that no run has, for a call with no `output`."""
     return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-
-
-def config_of(workflow: Callable[..., object], configs: Sequence[StrPath | Section], options: Section) -> RunConfig:
-    """Parse a workflow's Python arguments. With no `output`, the run gets a new folder under `runs/`."""
-    args, in_memory = as_arguments(configs, options)
-    return RunConfig([f"--output={new_folder()}", *args], workflow, in_memory)
 
 
 def run_job(
@@ -66,7 +60,8 @@ def run_job(
 ) -> Run:
     """Run a job, and return its run. One that is finished already is returned if nothing has changed since."""
     with contained():
-        job = kind(config_of(workflow, configs, options))
+        args, in_memory = as_arguments(configs, options)
+        job = kind(RunConfig([f"--output={new_folder()}", *args], workflow, in_memory))
         fabric = make_fabric(job.config.trainer_options)
         try:
             if process_count(fabric) > 1 and not cluster.is_launched(fabric.strategy):

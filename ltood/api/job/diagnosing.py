@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ltood.api.config.objects import InMemory
 from ltood.api.config.parser import RunConfig
-from ltood.api.doctor import Diagnosis
+from ltood.api.doctor import Diagnosis, doctor
 from ltood.api.job.base import announcements
+from ltood.api.job.contained import new_folder
 from ltood.api.job.trainer import hardware
 from ltood.api.job.training import TrainingJob
 from ltood.data.duplicates.checks import identified
@@ -22,8 +24,9 @@ from ltood.reporting.outputs.tracking import Tracking, has_credentials, without_
 MOST_BARS = 20
 
 
-def diagnose(config: RunConfig) -> Diagnosis:
+def diagnose(args: list[str], in_memory: InMemory | None = None) -> Diagnosis:
     """Run every check of a training, even after one has failed."""
+    config = RunConfig([f"--output={new_folder()}", *args], doctor, in_memory)
     found = Diagnosis()
     found.findings.append("Versions: " + ", ".join(f"{name} {version}" for name, version in versions().items()))
     found.findings.append(f"W&B: {_wandb_status(config.config_init['wandb'])}")

@@ -17,12 +17,11 @@ from ltood.data.loading.loaders import EvalLoader
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import require
 from ltood.evaluation.calibration import NOTHING_HELD_OUT
-from ltood.evaluation.class_order import require_class_orders, sample_size
 from ltood.features.bankfile import load_bank
 from ltood.features.extractor import Extractor, model_id
 from ltood.methods.engine.learner import Learner
 from ltood.models.classifier import Classifier
-from ltood.pipeline.checks import require_evaluable
+from ltood.pipeline.checks import require_class_orders, require_evaluable, sample_size
 from ltood.pipeline.finish import finish_bank, require_no_failure
 from ltood.provenance import Provenance, stated_cost
 from ltood.runtime.downloads import public_url

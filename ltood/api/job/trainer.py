@@ -14,8 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ltood.api.job import cluster
 from ltood.callbacks import SyncBatchNorm
-from ltood.callbacks.checkpoint import AtomicCheckpointIO
-from ltood.callbacks.progress import TrainingProgress
+from ltood.callbacks.long_job import AtomicCheckpointIO, TrainingProgress
 from ltood.errors import InputError, require
 from ltood.runtime.devices import default_accelerator, default_precision, device_name, gpu_problem
 

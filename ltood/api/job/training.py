@@ -11,16 +11,16 @@ from ltood.api.job import cluster
 from ltood.api.job.base import Job, announcements
 from ltood.api.job.trainer import as_list, hardware, make_fabric, make_trainer
 from ltood.callbacks import OODEvaluation, TrainingCost
-from ltood.callbacks.checkpoint import TimedCheckpoint
+from ltood.callbacks.long_job import TimedCheckpoint
 from ltood.checkpoints.load import load_classifier
 from ltood.checkpoints.own import description_in
 from ltood.checkpoints.weightfiles import read_weights
 from ltood.data.splitting.splits import Splits
 from ltood.errors import require
-from ltood.evaluation.class_order import require_class_orders
 from ltood.features.extractor import Extractor
 from ltood.methods import Method
 from ltood.models.classifier import Classifier
+from ltood.pipeline.checks import require_class_orders
 from ltood.run.lock import require_writable
 from ltood.runtime.progress import is_first_process, note
 

@@ -1,16 +1,18 @@
-"""The checkpoint that a killed run resumes from."""
+"""The callbacks that `ltood train` adds for a long job: the checkpoint that it resumes from, and its progress bar."""
 
 import time
 from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ltood.callbacks.cost import off_the_clock
 from ltood.checkpoints.own import Checkpoint, write_torch
 from ltood.checkpoints.weightfiles import read_weights
 from ltood.runtime import processes
+from ltood.runtime.progress import progress
 
 ASK_EVERY = 10  # steps between the processes' agreeing on the time
 
@@ -56,3 +58,33 @@ class TimedCheckpoint(CheckpointCallback):
             with off_the_clock(trainer):
                 trainer.save_checkpoint(self.path, weights_only=False)
             self._last = time.monotonic()
+
+
+class TrainingProgress(ProgressBar):
+    def enable(self) -> None:
+        pass
+
+    def disable(self) -> None:
+        """`progress` is silent on all processes but the first anyway."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps, done = trainer.estimated_stepping_batches, trainer.global_step
+        self.bar = progress(
+            None, "Training", total=steps, initial=done, unit="step", leave=True, delay=0, smoothing=0.02
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = trainer.callback_metrics
+        shown = {"epoch": str(trainer.current_epoch + 1)}
+        shown |= {key: f"{metrics[key]:.3g}" for key in ("train/loss", "val/accuracy") if key in metrics}
+        self.bar.set_postfix(shown, refresh=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()
