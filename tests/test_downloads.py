@@ -26,8 +26,8 @@ class Handler(BaseHTTPRequestHandler):
         if not server.has_ranges or self.headers.get("If-Range", server.tag) != server.tag:
             start = 0
         server.starts.append(start)
-        if fault == "refuse" or start >= len(server.content):
-            self.send_error(503 if fault else 416)
+        if fault in ("refuse", "lack") or start >= len(server.content):
+            self.send_error({"refuse": 503, "lack": 404}.get(fault, 416))
             return
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(server.content) - start)
@@ -46,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setattr(downloads, "PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(content=CONTENT, tag='"1"', has_ranges=True, faults=[], starts=[], done=threading.Event())
         server.url = f"http://me:hunter2@127.0.0.1:{server.server_port}/a.bin?token=hunter2"
@@ -80,12 +81,17 @@ def test_it_resumes_where_that_is_safe(server, tag, has_ranges, checksum, starts
 
 @pytest.mark.parametrize(("tag", "content", "start"), [('"1"', CONTENT, CHUNK), ('"2"', CONTENT[::-1], 0)], ids="ab")
 def test_a_later_call_continues_the_same_version_only(server, tag, content, start, tmp_path):
-    server.faults = ["cut", "refuse"]
+    server.faults = ["cut", *["refuse"] * 3]
     with pytest.raises(InputError, match=r"HTTP 503\. Run the command again"):
         download(server.url, tmp_path / "a")
     assert not (tmp_path / "a").exists()
     vars(server).update(tag=tag, content=content)
     assert download(server.url, tmp_path / "a").read_bytes() == content and server.starts[-1] == start
+
+
+def test_a_failing_server_is_tried_again(server, tmp_path):
+    server.faults = ["refuse", "refuse"]
+    assert download(server.url, tmp_path / "a", CHECKSUM).read_bytes() == CONTENT
 
 
 def test_a_part_that_is_too_long_and_a_damaged_copy_are_replaced(server, tmp_path):
@@ -99,7 +105,8 @@ def test_a_part_that_is_too_long_and_a_damaged_copy_are_replaced(server, tmp_pat
     [
         ({"faults": ["stall"] * 3}, "silent for 0.2 seconds"),
         ({"faults": ["cut"] * 9, "has_ranges": False}, "cut off"),
-        ({"faults": ["refuse"]}, "HTTP 503"),
+        ({"faults": ["refuse"] * 3}, "HTTP 503"),
+        ({"faults": ["lack"]}, "HTTP 404"),
         ({"content": b"<html>moved</html>"}, "does not have the SHA-256 checksum"),
     ],
 )

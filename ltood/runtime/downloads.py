@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import time
 from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
@@ -14,6 +15,8 @@ from ltood.runtime.progress import note, progress
 
 TIMEOUT_SECONDS = 30  # of silence from the server
 _ATTEMPTS = 3  # in a row that get no further
+PAUSE_SECONDS = 2  # after a busy or failing server's first refusal, and twice that after its second
+_PASSING = (requests.ConnectionError, requests.Timeout, requests.HTTPError, requests.exceptions.ChunkedEncodingError)
 _CHUNK = 1 << 16
 
 
@@ -91,11 +94,15 @@ def _fetch_whole(url: str, part: _Part, checksum: str | None) -> None:
         try:
             _fetch_rest(url, part, checksum)
             return
-        except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError):
+        except _PASSING as error:
+            status = error.response.status_code if error.response is not None else None
+            if status and status < 500 and status != requests.codes.too_many_requests:
+                raise
             failures = 0 if part.size > furthest else failures + 1
             furthest = max(furthest, part.size)
             if failures == _ATTEMPTS:
                 raise
+            time.sleep(PAUSE_SECONDS * failures if status else 0)
 
 
 def _fetch_rest(url: str, part: _Part, checksum: str | None) -> None:
