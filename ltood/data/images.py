@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,9 @@ from PIL import Image
 from ltood.data.decoding import decode
 from ltood.errors import InputError
 from ltood.runtime.progress import progress
+
+if TYPE_CHECKING:
+    from ltood.data.sources.settings import Source
 
 T = TypeVar("T")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -31,6 +34,8 @@ def digest(*parts: bytes) -> bytes:
 
 class Store(ABC):
     """Images by row number."""
+
+    in_threads = False  # whether reading several at once is quicker
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
@@ -82,8 +87,15 @@ class Encoded(Store):
     def bits_used(self, row: int) -> int:
         return decode.bits_used(self.encoded(row), self.name(row))
 
+    def sample(self, row: int) -> bytes:
+        return self.content_key(row)
+
 
 class Files(Encoded):
+    """Image files under one folder."""
+
+    in_threads = True
+
     def __init__(self, origin: str, folder: Path, paths: Sequence[str]) -> None:
         super().__init__(origin)
         self.folder = folder
@@ -128,9 +140,6 @@ class Spool(Encoded):
     def encoded(self, row: int) -> bytes:
         return os.pread(self.file.fileno(), self.ends[row + 1] - self.ends[row], self.ends[row])
 
-    def sample(self, row: int) -> bytes:
-        return digest(self.encoded(row))
-
 
 class Pixels(Store):
     """A uint8 array (N, H, W) or (N, H, W, 3), possibly memory-mapped."""
@@ -174,6 +183,27 @@ class Items(Store):
         return decode.bits_used(self.picture(row), self.name(row))
 
 
+class Joined(Store):
+    """The images of several sets, one after another."""
+
+    def __init__(self, origin: str, parts: Sequence["ImageSet"]) -> None:
+        super().__init__(origin)
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+
+    def _place(self, row: int) -> tuple[Store, int]:
+        at = int(np.searchsorted(self.starts, row, side="right")) - 1
+        return self.parts[at].store, int(self.parts[at].rows[row - self.starts[at]])
+
+    def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
+        store, own = self._place(row)
+        return store.open(own, min_side, bits)
+
+    def name(self, row: int) -> str:
+        store, own = self._place(row)
+        return store.name(own)
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     """Some rows of a store, with a label each. A label of -1 means none.
@@ -185,6 +215,8 @@ class ImageSet:
         bits: How many bits its 16-bit files use.
         digests: Each image's identity, once the set is checked; `identity.UNKNOWN` for one that is not decoded yet.
         crops: For small images, all of them as the network takes them: uint8 (N, S, S, 3).
+        source: The config's source that it was read from, so that an error can give the option that mends it.
+        notes: How the source was understood, and what was left out.
     """
 
     store: Store
@@ -196,6 +228,8 @@ class ImageSet:
     bits: int | None = None
     digests: np.ndarray | None = None
     crops: np.ndarray | None = None
+    source: "Source | None" = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def whole(cls, store: Store, labels: ArrayLike, classes: list[str] | None = None) -> Self:
@@ -205,6 +239,16 @@ class ImageSet:
     @classmethod
     def unlabelled(cls, store: Store, size: int) -> Self:
         return cls.whole(store, np.full(size, -1))
+
+    @classmethod
+    def joined(cls, origin: str, parts: Sequence["ImageSet"]) -> Self:
+        """Return the images of one or more sets as one, without labels."""
+        if len(parts) == 1:
+            return cls(parts[0].store, parts[0].rows, np.full(len(parts[0]), -1))
+        return cls.unlabelled(Joined(origin, parts), sum(map(len, parts)))
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -231,7 +275,7 @@ class ImageSet:
         """Yield `work(row)` for each image, in order. Files go to threads: they may be large, or on a network."""
         rows = self.rows.tolist()
         with ThreadPoolExecutor(THREADS) as pool, progress(None, f"{action} {self}", total=len(rows)) as bar:
-            apply = pool.map if isinstance(self.store, Files) else map
+            apply = pool.map if self.store.in_threads else map
             for start in range(0, len(rows), 512):
                 yield from apply(work, rows[start : start + 512])
                 bar.update(len(rows[start : start + 512]))

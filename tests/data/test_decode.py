@@ -7,6 +7,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
@@ -231,3 +232,23 @@ def test_working_in_strips_changes_no_pixel_and_no_identity(monkeypatch):
     assert all(np.array_equal(decode(file, "a"), pixels) for file, pixels in zip(files, whole, strict=True))
     expected = hashlib.sha256(b"(24, 20)" + COLOUR.tobytes()).digest()
     assert pixel_digest(Image.fromarray(COLOUR)) == int.from_bytes(expected[:8]) >> 1
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
+def test_a_jpeg_may_lack_its_end_but_no_pixels(options):
+    file = encoded(np.tile(COLOUR, (3, 3, 1)), "JPEG", **options)
+    for missing in (1, 2):
+        assert np.array_equal(decode(file[:-missing], "a"), decode(file, "a"))
+        assert inspect(file[:-missing], "a").is_jpeg
+    for missing in range(6, len(file) // 8, 7):
+        with pytest.raises(ltood.InputError, match="cut off"):
+            inspect(file[:-missing], "a")
+
+
+def test_heic_is_read_upright():
+    picture = Image.new("RGB", (64, 32), "red")
+    picture.paste("blue", (32, 0, 64, 32))
+    pillow_heif.register_heif_opener()
+    file = encoded(picture.transpose(Image.Transpose.ROTATE_90), "HEIF", exif=turned().tobytes())
+    assert inspect(file, "a") == Header(64, 32, is_jpeg=False, is_deep=False)
+    assert np.abs(np.asarray(decode(file, "a"), int) - picture)[:, [4, 60]].max() < 8

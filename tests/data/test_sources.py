@@ -41,8 +41,9 @@ def test_classes_are_matched_by_name(tmp_path):
     assert data.classes == ["ant", "bee eater", "écureuil"] and data.counts.tolist() == [1, 3, 2]
     assert data.test.labels.tolist() == [1, 2, 2]
 
-    in_models_order = ltood.LongTailData(tmp_path, "train", test="test")
-    in_models_order.load(4, ["écureuil", "wasp", "bee eater", "ant"])
+    in_models_order = ltood.LongTailData(tmp_path, "train", test="test").load(
+        4, ["écureuil", "wasp", "bee eater", "ant"]
+    )
     assert in_models_order.counts.tolist() == [2, 0, 3, 1] and in_models_order.test.labels.tolist() == [2, 0, 0]
 
     class_folders(tmp_path / "test", {"ants": 1})
@@ -145,6 +146,10 @@ def names(images, root):
     return [os.path.relpath(images.name(i), root) for i in range(len(images))]
 
 
+def paths_of(parts):
+    return {role: part["path"] for role, part in parts.items()}
+
+
 def write_parquet(file, labels=(0, 1), **others):
     file.parent.mkdir(parents=True, exist_ok=True)
     cells = [{"bytes": encoded(noise(row)), "path": None} for row in range(len(labels))]
@@ -191,12 +196,12 @@ def test_a_runs_own_lists_are_read_from_anywhere_with_their_classes(tmp_path):
     for role in ("train", "test"):
         (tmp_path / f"run/splits/{role}.txt").write_text(format_list(images))
     sources = inner_splits("run/splits", tmp_path)
-    assert sources == {"test": "run/splits/test.txt", "train": "run/splits/train.txt"}
+    assert paths_of(sources) == {"test": "run/splits/test.txt", "train": "run/splits/train.txt"}
     again = read(sources["train"], tmp_path)
     assert names(again, tmp_path) == names(images, tmp_path)
-    assert again.classes == [" odd", "none", "écureuil"] and again.labels.tolist() == [0, 2, 2]
+    assert again.classes == [" odd", "écureuil"] and again.labels.tolist() == [0, 1, 1]
     (tmp_path / "photos").rename(tmp_path / "moved")
-    assert len(read({"path": sources["train"], "images": "moved"}, tmp_path)) == 3
+    assert len(read(sources["train"] | {"images": "moved"}, tmp_path)) == 3
 
 
 @pytest.mark.parametrize(
@@ -253,7 +258,7 @@ def test_an_image_folder_with_metadata(suffix, tmp_path):
     assert read(".", tmp_path).classes == ["a"]
     assert read("a", tmp_path).labels.tolist() == [1, 0] and read("a", tmp_path).classes == ["x", "y"]
     noise(0).save(tmp_path / "a/2.png")
-    with pytest.raises(ltood.InputError, match=r"holds 3 images and metadata\.\w+ lists 2"):
+    with pytest.raises(ltood.InputError, match=r"holds 3 images, and metadata\.\w+ lists 2"):
         read("a", tmp_path)
 
 
@@ -269,9 +274,9 @@ def test_the_shapes_of_an_npy(shape, count, tmp_path):
 def test_other_files_are_refused_for_what_they_are(tmp_path):
     np.save(tmp_path / "float.npy", np.zeros((2, 8, 8, 3)))
     np.save(tmp_path / "three.npy", np.zeros((3, 8, 8), np.uint8))
-    np.savez(tmp_path / "a.npz", np.zeros((2, 8, 8, 3), np.uint8))
+    np.savez(tmp_path / "a.npz", np.zeros(2), np.zeros(2))
     (tmp_path / "a.xlsx").touch()
-    causes = {"float.npy": "float64", "three.npy": "or three grey", "a.npz": "NumPy archive", "a.xlsx": "as CSV"}
+    causes = {"float.npy": "float64", "three.npy": "or three grey", "a.npz": "holds arr_0, arr_1", "a.xlsx": "as CSV"}
     for name, cause in causes.items():
         with pytest.raises(ltood.InputError, match=f"{name}.*{cause}"):
             read(name, tmp_path, labelled=False)
@@ -281,9 +286,9 @@ def test_a_folder_of_splits(tmp_path):
     for part in ("Train", "VALID", "test", "ood", "OOD_val", "notes"):
         class_folders(tmp_path / "set" / part, {"a": 1, "b": 1})
     expected = {"train": "Train", "val": "VALID", "test": "test", "ood": "ood", "ood_val": "OOD_val"}
-    assert inner_splits("set", tmp_path) == {role: f"set/{name}" for role, name in expected.items()}
+    assert paths_of(inner_splits("set", tmp_path)) == {role: f"set/{name}" for role, name in expected.items()}
     limited = inner_splits({"path": "set", "limit": 1}, tmp_path)
-    assert [len(read(limited[role], tmp_path)) for role in ("train", "test")] == [1, 2]
+    assert [len(open_source(limited[role], f"data.{role}", tmp_path, True)) for role in ("train", "test")] == [1, 2]
     class_folders(tmp_path / "vehicles", {"car": 1, "train": 1, "test": 1})
     for source in ("set/Train", "vehicles", "cifar10", "absent.csv"):
         assert inner_splits(source, tmp_path) == {}

@@ -118,7 +118,7 @@ def test_a_split_of_unknown_meaning_is_never_dropped(root):
     ("text", "message"),
     [
         ("path,label\nimg/a.png,dog\nimg/x.png,cat\n", r"1 of 2 listed files .* 'img/x\.png'"),
-        ("path,label\n,dog\nimg/a.png,cat\n", "a row has no path"),
+        ("path,label\n,dog\nimg/a.png,cat\n", "a row with no path"),
         ("img/x,dog\nimg/a.png,dog\n", "names no image"),
         ("path,label\nimg/a.png,dog, small\n", "line 2 has 3 cells under 2 headings"),
         ('path,label,note\nimg/a.png,dog,"open\nimg/d.png,cat,\n', "line 2: a quotation mark"),

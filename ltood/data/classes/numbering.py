@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ltood.data.classes.names import are_wordnet_ids, as_numbers, folder_names, is_placeholder, matches, natural_key
 from ltood.data.classes.order import better_order, require_class_order
 from ltood.data.images import ImageSet
+from ltood.data.sources.settings import question
 from ltood.errors import InputError, require, unknown
 
 MAX_CLASSES = 100_000
@@ -19,7 +20,10 @@ _NAME_THE_NUMBERS = "Name the numbers with the source's `classes`, as in {path: 
 def require_labels(images: ImageSet) -> None:
     """Refuse a set in which an image has no label, or one that is out of range."""
     if (images.labels < 0).any():
-        raise InputError(f"{images}: {images.name(int(images.labels.argmin()))} has no label")
+        found = f"{images}: {images.name(int(images.labels.argmin()))} has no label"
+        if images.source and (images.labels >= 0).any():
+            found = question(f"{found}. To leave such images out:", images.source.skipping("unlabelled"))
+        raise InputError(found)
     require(images.labels.max() < MAX_CLASSES, f"{images}: a label is past the limit of {MAX_CLASSES:,}")
     if images.classes:
         _require_within(images, images.labels, len(images.classes))
@@ -118,6 +122,7 @@ class Numbering:
     Attributes:
         count: The number of classes.
         classes: Their names in the order of the model's outputs, if anything names them.
+        is_new: Whether the model is yet to be trained.
         order_is_assumed: Whether no name ties a trained model's outputs to the training set's classes.
     """
 
@@ -125,6 +130,8 @@ class Numbering:
         self._train = _Labels(train)
         given = [str(name) for name in classes or []]
         require(count in (None, len(given)) or not given, f"{len(given)} classes are named for {count} outputs")
+        self.is_new = not (count or given)
+        require(len(self._train.used) > 1 or not self.is_new, f"data.train ({train}) has only one class with images")
         self._model_has_words = not (as_numbers(given) or all(map(is_placeholder, given, range(len(given)))))
         by_name = self._train.places_by_name(given) if given else None
         self.order_is_assumed = by_name is None and bool(count or given)

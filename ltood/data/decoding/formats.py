@@ -4,6 +4,7 @@ import io
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,10 +12,12 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from ltood.data.decoding.memory import Share, strips
 from ltood.errors import InputError, require
 
 MAX_PIXELS = 80_000_000
 
+_JPEG_END = b"\xff\xd9"
 _COMMON_FORMATS = ("JPEG", "PNG", "WEBP")
 # Pillow recognises these without decoding them itself. It hands EPS to Ghostscript, and IPTC may wrap an EPS.
 _LEFT_OUT_FORMATS = {"EPS", "WMF", "IPTC", "MPEG", "BUFR", "GRIB", "HDF5"}
@@ -38,13 +41,17 @@ _SIGNATURE = re.compile(
 
 @cache
 def _formats() -> tuple[str, ...]:
+    from pillow_heif import register_heif_opener
+
     Image.init()
+    register_heif_opener()
     return (*_COMMON_FORMATS, *(name for name in Image.ID if name not in {*_COMMON_FORMATS, *_LEFT_OUT_FORMATS}))
 
 
 @cache
 def _suffixes() -> tuple[str, ...]:
-    readable = [suffix for suffix, name in Image.registered_extensions().items() if name in (*_formats(), "MPO")]
+    formats = (*_formats(), "MPO")
+    readable = [suffix for suffix, name in Image.registered_extensions().items() if name in formats]
     return (".jpg", ".jpeg", ".png", *readable, *_KIND_OF_SUFFIX)
 
 
@@ -97,7 +104,35 @@ def opened(file: Path | bytes, name: str) -> Iterator[ImageFile.ImageFile]:
                 not _is_preview(image),
                 f"{name}: a camera raw file, of which Pillow reads only the preview; convert it to PNG or JPEG",
             )
-            yield image
+            if image.format == "JPEG" and (whole := _with_its_end(image)):
+                with Image.open(io.BytesIO(whole), formats=["JPEG"]) as mended:
+                    yield mended
+            else:
+                yield image
+
+
+def _with_its_end(image: ImageFile.ImageFile) -> bytes | None:
+    """Return a JPEG that lacks its end marker, with that marker, if no pixel is missing too.
+
+    libjpeg fills in whatever is missing, so two different paddings give the same pixels only if nothing is.
+    """
+    stream = image.fp
+    assert stream is not None
+    start = stream.tell()  # Pillow has read up to the pixels, and so past any thumbnail
+    stream.seek(-2, os.SEEK_END)
+    if stream.read() == _JPEG_END:
+        return None
+    stream.seek(0)
+    content = stream.read().rstrip(b"\xff")
+    if content.find(_JPEG_END, start) >= 0:  # it has a trailer
+        return None
+    _share = Share(image.width * image.height)
+    checksums = set()
+    for filler in (b"\x24" * 16, b"\x9a" * 16):
+        padding = filler + b"".join(bytes([0xFF, restart]) + filler for restart in range(0xD0, 0xD8))
+        with Image.open(io.BytesIO(content + padding + _JPEG_END), formats=["JPEG"]) as padded:
+            checksums.add(tuple(zlib.crc32(padded.crop(box).tobytes()) for box in strips(*padded.size)))
+    return content + _JPEG_END if len(checksums) == 1 else None
 
 
 def _is_preview(image: Image.Image) -> bool:

@@ -5,6 +5,7 @@ suspects are, and the rest get theirs when the network sees them.
 """
 
 import time
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +15,11 @@ from ltood.data.duplicates.identity import UNKNOWN, pixel_digest
 from ltood.data.images import ImageSet
 from ltood.data.loading import resident
 from ltood.data.preprocessing import Preprocessing
+from ltood.data.skipping import offering_to_skip, without_conflicts
 from ltood.data.splitting.splits import Splits
 
 FEW_PIXELS = 300_000_000  # a set with no more than these decodes in seconds
+MOST_CONFLICTS = 0.001  # published sets have a few pictures under two labels, such as 4 of CIFAR-100's 10,000 tests
 
 
 def identified(splits: Splits, preprocessing: Preprocessing, everything: bool = False) -> Splits:
@@ -31,7 +34,8 @@ def identified(splits: Splits, preprocessing: Preprocessing, everything: bool = 
     for key in sets:
         start = time.perf_counter()
         if key not in streamed:
-            sets[key] = resident.decoded(sets[key], preprocessing)
+            with offering_to_skip(sets[key]):
+                sets[key] = resident.decoded(sets[key], preprocessing)
         if key in ("train", "aux"):
             seconds += time.perf_counter() - start
     if streamed:
@@ -40,11 +44,20 @@ def identified(splits: Splits, preprocessing: Preprocessing, everything: bool = 
         for key in streamed:
             chosen = np.ones(len(sets[key]), dtype=bool) if key in few else _suspects(splits, headers, key)
             sets[key] = _with_digests(sets[key], chosen)
+    if splits.numbering and splits.numbering.is_new:
+        sets |= {key: _with_one_label_each(sets[key]) for key in ("train", "val", "test") if key in sets}
     return replace(splits, **splits.arranged(sets), preprocessing=preprocessing, load_seconds=seconds)
 
 
+def _with_one_label_each(images: ImageSet) -> ImageSet:
+    assert images.digests is not None
+    identities = np.where(images.digests == UNKNOWN, -1 - np.arange(len(images)), images.digests)
+    return without_conflicts(images, identities, MOST_CONFLICTS)
+
+
 def _headers(images: ImageSet) -> list[Header]:
-    return list(images.each(images.store.inspect, "Checking"))
+    with offering_to_skip(images):
+        return list(images.each(images.store.inspect, "Checking"))
 
 
 def _bits(train: ImageSet, headers: list[Header] | None) -> int | None:
@@ -54,7 +67,7 @@ def _bits(train: ImageSet, headers: list[Header] | None) -> int | None:
 
 
 def _suspects(splits: Splits, headers: dict[str, list[Header]], key: str) -> np.ndarray:
-    """Return a mask of the images that may be copies of another set's, as far as that must be known before training.
+    """Return a mask of the images that may be copies, as far as that must be known before training.
 
     A copied file shows in its bytes. An image that was saved again does not, which matters now only for `aux`,
     as it cannot be left out once it is trained on. Such a copy has its original's size, and is no JPEG of a JPEG.
@@ -62,6 +75,7 @@ def _suspects(splits: Splits, headers: dict[str, list[Header]], key: str) -> np.
     sets = splits.by_key()
     others = [other for other in sets if other != key]
     samples = {sample for other in others for sample in sets[other].samples}
+    samples |= {sample for sample, count in Counter(sets[key].samples).items() if count > 1}
     mask = np.array([sample in samples for sample in sets[key].samples])
     if splits.aux is None or key == "train":
         return mask
@@ -76,5 +90,6 @@ def _with_digests(images: ImageSet, chosen: np.ndarray) -> ImageSet:
         return pixel_digest(images.store.open(row, bits=images.bits))
 
     digests = np.full(len(images), UNKNOWN, dtype=np.int64)
-    digests[chosen] = list(images.take(chosen).each(identify, "Identifying"))
+    with offering_to_skip(images):
+        digests[chosen] = list(images.take(chosen).each(identify, "Identifying"))
     return replace(images, digests=digests)

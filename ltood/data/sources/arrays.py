@@ -1,20 +1,80 @@
-"""Unlabelled images in one .npy array."""
+"""Images in NumPy's files: one .npy array, or an .npz of images and labels. Nothing is ever unpickled."""
 
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.sources.table import Table
+from ltood.data.sources.table import Column, Table, role_in
 from ltood.errors import InputError, require
+
+_IMAGES = {"images", "image", "imgs", "x", "data"}
+_LABELS = {"labels", "label", "y", "targets"}
+
+
+@contextmanager
+def _explained(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file} is not a whole {file.suffix} array of numbers: {error}") from error
 
 
 def read_npy(file: Path) -> Table:
-    """Map an array into memory. It is never unpickled."""
-    try:
-        array: np.ndarray = np.lib.format.open_memmap(file, mode="c")
-    except (ValueError, OSError, EOFError) as error:
-        raise InputError(f"{file} is not a whole .npy array of numbers: {error}") from error
+    """Map an array of images into memory."""
+    with _explained(file):
+        array = np.lib.format.open_memmap(file, mode="c")
+    return Table.of(_images(file, str(file), array))
+
+
+def read_npz(file: Path) -> Table:
+    """Read arrays called `images` and `labels`, or `x` and `y`, with or without a split as in `train_images`."""
+
+    def load(name: str) -> np.ndarray:
+        with _explained(file), np.lib.npyio.NpzFile(file) as content:
+            return np.asarray(content[name])
+
+    with _explained(file), np.lib.npyio.NpzFile(file) as content:
+        names = content.files
+    found = [
+        [name for name in names if words.intersection(re.split(r"[\W_]", name.lower()))] for words in (_IMAGES, _LABELS)
+    ]
+    found[0] = found[0] or names * (len(names) == 1)
+    pictures, labelled = ({role_in(name) or "": name for name in own} for own in found)
+    require(
+        pictures and [len(pictures), len(labelled)] == [len(own) for own in found],
+        f"{file} holds {', '.join(names)}; call its arrays images and labels, or train_images, train_labels and so on",
+    )
+    labels = [
+        load(labelled[split]) if split in labelled else np.full(len(load(name)), -1) for split, name in pictures.items()
+    ]
+    require(all(own.shape and own.size for own in labels), f"{file} has an empty array of labels")
+    cells = [row for own in labels for row in own.reshape(len(own), -1).tolist()]
+    width = max(map(len, cells))
+    headings = ["label"] if width == 1 else [str(place) for place in range(width)]
+    columns = {
+        name: Column.typed([row[at] if at < len(row) else None for row in cells]) for at, name in enumerate(headings)
+    }
+    sizes = [len(own) for own in labels]
+    columns["split"] = splits = Column(
+        list(pictures), np.repeat(np.arange(len(sizes)), sizes), place="the arrays' names"
+    )
+
+    def images(origin: str, rows: np.ndarray) -> ImageSet:
+        places = np.unique(splits.codes[rows])
+        parts = [_images(file, f"{file}:{name}", load(name)) for name in np.array(list(pictures.values()))[places]]
+        require([*map(len, parts)] == [sizes[at] for at in places], f"{file} has not one label for each image")
+        return ImageSet.joined(origin, parts).take(np.cumsum(np.isin(splits.codes, places))[rows] - 1)
+
+    return Table(len(cells), columns, images)
+
+
+def _images(file: Path, origin: str, array: np.ndarray) -> ImageSet:
     shape = array.shape
     require(array.dtype == np.uint8, f"{file} holds {array.dtype} values; images must be uint8, from 0 to 255")
     if array.ndim == 3 and shape[-1] in (1, 3, 4):  # one image, and not so many that are three pixels wide
@@ -31,4 +91,4 @@ def read_npy(file: Path) -> Table:
         array.ndim >= 3 and array.shape[3:] in ((), (3,)) and array.size,
         f"{file} must hold images as (N, H, W, 3), (N, 3, H, W) or (N, H, W); it has the shape {shape}",
     )
-    return Table.of(ImageSet.unlabelled(Pixels(str(file), array), len(array)))
+    return ImageSet.unlabelled(Pixels(origin, array), len(array))

@@ -1,24 +1,26 @@
-"""From a table to a set of images: which columns hold the splits, the labels and the groups."""
+"""From a table to a set of images: which columns hold the splits, the labels and the groups.
+
+A column is taken for one of these only where the table has no other reading. Otherwise the error gives the options.
+"""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from ltood.data.classes.names import label_texts
-from ltood.data.images import Files, ImageSet
-from ltood.data.sources.settings import Source
+from ltood.data.images import ImageSet
+from ltood.data.sources.settings import NoLabels, Source, question
 from ltood.data.sources.table import Column, Table, key, named, role_of
 from ltood.errors import InputError, require, unknown
-from ltood.runtime.progress import note
 
 ALL = "all"  # as a source's `split`
-NONE = "none"  # as a source's `group_column`
+NONE = "none"  # as a source's `group_column` or `split_column`
 
 _LABEL_NAMES = ("label", "labels", "finelabel")
 LABEL_NAMES = (*_LABEL_NAMES, "class", "category", "target", "species", "diagnosis", "dx", "breed")
-_SPLIT_NAMES = ("split", "splits", "datasplit", "set", "subset", "dataset", "partition", "fold", "phase", "usage")
+_SPLIT_NAMES = ("set", "subset", "dataset", "partition", "fold", "phase", "usage")
 _GROUP_NAMES = (
     *("group", "patient", "subject", "participant", "person", "individual", "case", "study", "lesion", "specimen"),
     *("slide", "camera", "site", "location", "hospital", "device", "video", "sequence", "seq", "series", "scene"),
@@ -27,27 +29,35 @@ _GROUP_NAMES = (
 _ROW_NUMBER_NAMES = ("id", "index", "row", "no", "unnamed0")
 _NO_LABEL = re.compile(r"|-1|NA|#?N/A|NaN|nan|NULL|null|#[A-Z/0]+[!?]")  # the last is a formula's error, as #REF!
 _WRITTEN_AS_FLOAT = re.compile(r"-?\d+[.,]0{1,2}|-?\d+\.0{4,}|-?\d([.,]\d+)?[eE]\+0\d")  # 1.000 may be a thousand
+_MARKS = {"": False, "0": False, "false": False, "1": True, "true": True}
+_MOST_SHOWN = 10
 _MOST_SPLITS = 100
 
 
 def images_of(table: Table, source: Source) -> ImageSet:
     """Return the images of the source's split, with their labels and groups if it wants labels."""
+    label = group = None
+    if source.labelled or table.keeps_id:
+        table, label = with_label_column(table, source)
+        group = _group_column(table, source, label)
     split = split_column(table, source)
-    rows = rows_of_split(table.columns[split] if split else Column([""], np.zeros(table.size, int)), source)
-    origin = str(source.location) + (f":{source.split or source.role}" if len(rows) < table.size else "")
+    rows = rows_of(table, source)
+    part = table.part or (len(rows) < table.size and (source.split or source.role))
+    origin = f"{source.location}:{part}" if part else str(source.location)
     require(len(rows), f"{origin} holds no images")
-    if not (source.labelled or table.keeps_id):
-        return table.images(origin, rows)
-    label = _label_column(table, source, split)
-    labels, classes = _labels(table.columns[label], rows)
-    groups = _groups(table, source, label)
-    images = replace(table.images(origin, rows), labels=labels, classes=classes, keeps_id=table.keeps_id)
-    if table.has_own_headings and isinstance(store := images.store, Files):
-        first: dict[bytes, int] = {}
-        for row, (path, number) in enumerate(zip(store.paths.tolist(), labels.tolist(), strict=True)):
-            if first.setdefault(path, number) != number:
-                raise InputError(f"{origin}: '{store.relative(row)}' is listed with two different labels")
-    return replace(images, groups=None if groups is None else groups[rows])
+    images = table.images(origin, rows)
+    if label:
+        labels, classes = labels_in(table.columns[label], rows)
+        images = replace(images, labels=labels, classes=classes, keeps_id=table.keeps_id)
+    if group:  # a row with an empty cell is a group of its own
+        groups = Column.of(cell.casefold() or row for row, cell in enumerate(table.columns[group].cells()))
+        images = replace(images, groups=groups.codes[rows].astype(np.int64))
+    used = {"labels": label, "groups": group, "splits": split}
+    notes = [f"{what} from {table.columns[name].place or repr(name)}" for what, name in used.items() if name]
+    unused = [name for name in table.columns if name not in used.values()]
+    if label and unused:
+        notes.append(f"columns not used: {', '.join(unused[:_MOST_SHOWN])}{', ...' * (len(unused) > _MOST_SHOWN)}")
+    return images.noting(*table.notes, *notes)
 
 
 def given_column(source: Source, given: str, headings: Collection[str]) -> str:
@@ -58,24 +68,38 @@ def given_column(source: Source, given: str, headings: Collection[str]) -> str:
     return found[0]
 
 
+def only_column(source: Source, setting: str, likely: list[str]) -> str:
+    """Return the one likely column, or refuse with an option that sets `setting` for each."""
+    if len(likely) == 1:
+        return likely[0]
+    found = f"{source.location}: set `{setting}` to one of {', '.join(likely[:_MOST_SHOWN])}:"
+    raise InputError(question(found, *(source.option(**{setting: heading}) for heading in likely[:_MOST_SHOWN])))
+
+
 def split_column(table: Table, source: Source) -> str | None:
-    """Return the column that is called `split`, or that holds the names of roles."""
-    found = []
+    """Return the column that is called `split`, or in which the names of two roles occur."""
+    if given := source.split_column:
+        return None if given == NONE and given not in table.columns else given_column(source, given, table.columns)
+    likely = []
     for heading, column in table.columns.items():
         if key(heading) == key(source.label_column or "") or named([heading], LABEL_NAMES):
             continue
         if key(heading) == "split":
             return heading
-        roles = {role_of(value) for value in column.values[:_MOST_SPLITS] if value}
-        if (named([heading], _SPLIT_NAMES) and "train" in roles) or (len(roles) > 1 and None not in roles):
-            found.append(heading)
-    require(len(found) < 2, f"{source.location}: {' and '.join(found)} both hold splits; call the one to use 'split'")
-    return found[0] if found else None
+        roles = {role_of(value) for value in column.values[:_MOST_SPLITS]} - {None}
+        if len(roles) > 1 or ("train" in roles and ("split" in key(heading) or named([heading], _SPLIT_NAMES))):
+            likely.append(heading)
+    return only_column(source, "split_column", likely) if likely else None
 
 
 def splits_in(column: Column) -> list[str]:
     """Return the different splits in a column, each by its role if it has one."""
     return sorted({role_of(value) or value for value in column.values})
+
+
+def rows_of(table: Table, source: Source) -> np.ndarray:
+    split = split_column(table, source)
+    return rows_of_split(table.columns[split] if split else Column([""], np.zeros(table.size, int)), source)
 
 
 def rows_of_split(column: Column, source: Source) -> np.ndarray:
@@ -84,45 +108,84 @@ def rows_of_split(column: Column, source: Source) -> np.ndarray:
     if source.split == ALL or (source.split is None and len(splits) == 1):
         return np.arange(len(column.codes))
     require(splits != [""], f"{source.location} has no splits, so `split: {source.split}` cannot be used")
-    shown = ", ".join(split or "(empty)" for split in splits[:10])
-    require(
-        source.split or (source.role in splits and all(map(role_of, splits))),
-        f"{source.location} holds several splits ({shown}); choose one with the source's `split`, or `{ALL}`",
-    )
     wanted = role_of(source.split or source.role) or source.split
-    require(wanted in splits, f"{source.location} has no split '{source.split}'; it has {shown}")
+    if wanted not in splits or not (source.split or all(map(role_of, splits))):
+        raise which_split(source, splits)
     return np.flatnonzero(np.array([(role_of(value) or value) == wanted for value in column.values])[column.codes])
 
 
-def _label_column(table: Table, source: Source, split: str | None) -> str:
-    """Return the column with a label's usual name, or else the only one that can hold labels."""
+def which_split(source: Source, splits: list[str]) -> InputError:
+    """Return the error for splits that do not show which rows are meant."""
+    options = [source.option(split=split) for split in (*splits[:_MOST_SHOWN], ALL) if split]
+    if source.role == "train" and "train" in splits:
+        roles = [role for role in ("train", "val", "test") if role in splits]
+        options = [" ".join(source.option(split=role, key=f"data.{role}") for role in roles), options[-1]]
+    shown = ", ".join(split or "(empty)" for split in splits[:_MOST_SHOWN])
+    found = f"has no split '{source.split}', but" if source.split else "holds several splits"
+    return InputError(question(f"{source.location} {found} ({shown}). Say which to use:", *options))
+
+
+def with_label_column(table: Table, source: Source) -> tuple[Table, str]:
+    """Return the table and its column of labels: one with a usual name, one made of 0/1 columns, or the only one."""
     columns = table.columns
     if source.label_column:
-        return given_column(source, source.label_column, columns)
-    taken = [split, source.group_column, *named(columns, _GROUP_NAMES)]
-    rest = [heading for heading in columns if heading not in taken and key(heading) not in _ROW_NUMBER_NAMES]
-    if len(rest) > 1 and len(first := columns[rest[0]].values) == table.size > 2 and all(map(str.isdecimal, first)):
-        del rest[0]  # it counts the rows
+        try:
+            return table, given_column(source, source.label_column, columns)
+        except InputError as error:
+            raise NoLabels(str(error)) from None
+    split = split_column(table, source)
     likely = (
         [heading for heading in columns if key(heading) in _LABEL_NAMES]
         or [heading for heading in columns if columns[heading].classes and heading != split]
         or named(columns, _LABEL_NAMES)
         or named(columns, LABEL_NAMES)
-        or (rest if table.has_own_headings else [])
     )
-    require(likely, f"{source.location} has no column of labels; add one, or name it with `label_column`")
-    alike = [
-        heading for heading in (*likely, *named(columns, LABEL_NAMES)) if columns[heading].is_like(columns[likely[0]])
-    ]
-    require(set(likely) <= set(alike), f"{source.location}: set `label_column` to one of {', '.join(likely)}")
-    if len(likely) == 1 and columns[likely[0]].numbers:
-        return likely[0]
+    if not likely and (merged := _from_one_hot(table)):
+        return merged, "label"
+    likely = likely or _columns_left(table, source, split)
+    alike = [name for name in (*likely, *named(columns, LABEL_NAMES)) if columns[name].is_like(columns[likely[0]])]
+    if not set(likely) <= set(alike) or (len(likely) == 1 and columns[likely[0]].numbers):
+        return table, only_column(source, "label_column", likely)
     # Where a class has both a number and a name, the name is the one that other sources can share.
     worded = [name for name in alike if not all(label_text(cell).isdecimal() for cell in columns[name].values if cell)]
-    return (worded or alike)[0]
+    return table, (worded or alike)[0]
 
 
-def _labels(column: Column, rows: np.ndarray) -> tuple[np.ndarray, list[str] | None]:
+def _columns_left(table: Table, source: Source, split: str | None) -> list[str]:
+    """Return the columns that may hold labels, though none has a label's name. Refuse a table that has none."""
+    taken = [split, source.group_column, *named(table.columns, _GROUP_NAMES)]
+    left = [name for name in table.columns if name not in taken and key(name) not in _ROW_NUMBER_NAMES]
+    if table.size > 2 and (repeating := [name for name in left if len(table.columns[name].values) < table.size]):
+        left = repeating  # the others are row numbers, captions or the like
+    elif table.size > _MOST_SHOWN:
+        left = []
+    if not (left and table.has_own_headings):
+        options = [source.option(label_column=name) for name in left[:_MOST_SHOWN]]
+        raise NoLabels(question(f"{source.location} has no column of labels; name one with `label_column`.", *options))
+    return left
+
+
+def _from_one_hot(table: Table) -> Table | None:
+    """Return the table with one column `label` for its 0/1 columns, if nearly every row marks one of them.
+
+    A row with several marks is repeated, once with each.
+    """
+    marks = {}
+    for heading, column in table.columns.items():
+        is_marked = [_MARKS.get(label_text(value).casefold()) for value in column.values[: len(_MARKS) + 1]]
+        if len(column.values) <= len(_MARKS) and None not in is_marked and not all(is_marked):
+            marks[heading] = np.array(is_marked)[column.codes]
+    counts = sum(marks.values(), np.zeros(table.size, int))
+    if len(marks) < 2 or np.mean(counts > 0) < 0.9 or np.mean(counts == 1) <= 0.5:
+        return None
+    rows, places = np.nonzero(np.stack([*marks.values(), counts == 0], axis=1))
+    names = ["" if key(heading) == "unlabeled" else heading for heading in marks]  # Roboflow's column for none
+    columns = {name: replace(own, codes=own.codes[rows]) for name, own in table.columns.items() if name not in marks}
+    columns["label"] = Column([*names, ""], places, place=f"{len(marks)} columns of 0 and 1")
+    return replace(table, size=len(rows), columns=columns, images=lambda name, part: table.images(name, rows[part]))
+
+
+def labels_in(column: Column, rows: np.ndarray) -> tuple[np.ndarray, list[str] | None]:
     """Return the label of each of the rows, and the labels' names if they have any."""
     if column.numbers:
         return np.array(column.numbers, dtype=np.int64)[column.codes[rows]], column.classes
@@ -142,18 +205,16 @@ def label_text(cell: str) -> str:
     return "" if _NO_LABEL.fullmatch(text) else text
 
 
-def _groups(table: Table, source: Source, label: str) -> np.ndarray | None:
-    """Return a whole number a row, equal for rows of one group. A row with an empty cell is a group of its own."""
-    given = source.group_column
-    if given == NONE and given not in table.columns:
-        return None
-    others = [heading for heading in table.columns if heading != label]
-    likely: Sequence[str] = [heading for name in _GROUP_NAMES for heading in named(others, [name])]
-    if given:
-        likely = [given_column(source, given, table.columns)]
-    if not likely:
-        return None
-    if len(likely) > 1 and key(likely[0]) != "group":
-        note(f"{source.location}: grouping the images by '{likely[0]}'. Set `group_column` to use '{likely[1]}'.")
-    cells = table.columns[likely[0]].cells()
-    return Column.of(cell.casefold() or row for row, cell in enumerate(cells)).codes.astype(np.int64)
+def _group_column(table: Table, source: Source, label: str) -> str | None:
+    """Return the one column with a group's name that joins some rows and parts others. Only training needs it."""
+    columns = table.columns
+    if given := source.group_column:
+        return None if given == NONE and given not in columns else given_column(source, given, columns)
+    usual = [heading for heading in named(columns, _GROUP_NAMES) if heading != label]
+    telling = [heading for heading in usual if 1 < len(columns[heading].values) < table.size]
+    likely = [
+        name for at, name in enumerate(telling) if not any(columns[name].is_like(columns[o]) for o in telling[:at])
+    ]
+    if len(likely) > 1:
+        return only_column(source, "group_column", [*likely, NONE]) if source.role == "train" else None
+    return next(iter(likely or usual), None)

@@ -1,29 +1,40 @@
-"""Folders of images. Class sub-folders give the labels."""
+"""Folders of images. Class sub-folders give the labels, or else a small file beside each image does."""
 
+import json
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ltood.data.decoding.formats import has_image_suffix, holds_image
 from ltood.data.images import Files, ImageSet
 from ltood.data.sources.columns import images_of
-from ltood.data.sources.settings import Source
-from ltood.data.sources.table import Column, Table
+from ltood.data.sources.settings import NoLabels, Source, question
+from ltood.data.sources.table import Column, Table, columns_of, role_in, role_of
 from ltood.errors import InputError, require
 
 OnError = Callable[[tuple[str, str]], None]
 
+# In a path: hidden files, and the thumbnails, bins and snapshots of macOS, Windows, Linux, Synology and QNAP.
+LEFT_BEHIND = re.compile(
+    r"(^|/)(\.[^/.]|\.\.[^/]|(__MACOSX|@eaDir|#recycle|#snapshot|@Recycle|@Recently-Snapshot|\$RECYCLE\.BIN|\$Recycle\.Bin"
+    r"|System Volume Information|lost\+found)(/|$))"
+)
+SIDECARS = (".cls", ".json")  # WebDataset's
+BY_FOLDER = "the folders"
+_UNLABELLED = "_unlabeled"  # FiftyOne's folder for images of no class
+
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Return what a folder holds, sorted by name, without what is hidden."""
+    """Return what a folder holds, sorted by name, without what drives and programs leave behind."""
     with os.scandir(folder) as scan:
-        shown = [entry for entry in scan if entry.name[0] != "." and entry.name != "__MACOSX"]
-    return sorted(shown, key=lambda entry: entry.name)
+        return sorted((entry for entry in scan if not LEFT_BEHIND.match(entry.name)), key=lambda entry: entry.name)
 
 
 def sub_folders(folder: Path) -> list[str]:
-    return [entry.name for entry in entries(folder) if os.path.isdir(entry)]
+    return [entry.name for entry in entries(folder) if entry.is_dir()]
 
 
 def _refuse(failure: tuple[str, str]) -> None:
@@ -35,10 +46,17 @@ def walk(folder: Path, on_error: OnError | None = None) -> Iterator[Path]:
 
     A folder that cannot be listed or a link that leads nowhere raises, or goes to `on_error` as (path, cause).
     """
-    return map(Path, _walk(folder, on_error or _refuse, ()))
+    return map(Path, _walk(folder, on_error or _refuse, True, ()))
 
 
-def _walk(folder: Path, on_error: OnError, above: tuple[str, ...]) -> Iterator[str]:
+def paths_under(folder: Path, on_error: OnError = _refuse, by_content: bool = True) -> list[str]:
+    """Return the files that `walk` yields, as paths from `folder`. Without `by_content`, only suffixes count."""
+    start = len(os.path.join(folder, ""))
+    found = _walk(folder, on_error, by_content, ())
+    return [path[start:] if folder.parts else path.removeprefix("./") for path in found]
+
+
+def _walk(folder: Path, on_error: OnError, by_content: bool, above: tuple[str, ...]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:
         return
     try:
@@ -50,22 +68,97 @@ def _walk(folder: Path, on_error: OnError, above: tuple[str, ...]) -> Iterator[s
         if entry.is_symlink() and not os.path.exists(entry):
             on_error((entry.path, f"a link to {os.readlink(entry)}, which is not there"))
         elif entry.is_dir():
-            yield from _walk(Path(entry), on_error, (*above, real))
-        elif entry.is_file() and (has_image_suffix(entry.name) or holds_image(Path(entry))):
+            yield from _walk(Path(entry), on_error, by_content, (*above, real))
+        elif entry.is_file() and (
+            has_image_suffix(entry.name)
+            or (by_content and not entry.name.endswith(SIDECARS) and holds_image(Path(entry)))
+        ):
             yield entry.path
 
 
 def read_folder(folder: Path, labelled: bool) -> ImageSet:
-    return images_of(folder_table(folder, labelled), Source(str(folder), labelled=labelled))
+    source = Source(str(folder), labelled=labelled)
+    return images_of(folder_table(source), source)
 
 
-def folder_table(folder: Path, labelled: bool) -> Table:
-    start = len(os.path.join(folder, ""))
-    paths = [path[start:] if folder.parts else path.removeprefix("./") for path in _walk(folder, _refuse, ())]
+def folder_table(source: Source) -> Table:
+    folder = source.location
+    broken: list[tuple[str, str]] = []
+    paths = paths_under(folder, broken.append)
+    if broken and not source.skips("unreadable"):
+        raise InputError(question(f"{': '.join(broken[0])}. To leave it out:", source.skipping("unreadable")))
     require(paths, f"{folder} holds no images")
-    if labelled and (loose := next((path for path in paths if os.sep not in path), None)):
-        raise InputError(f"{folder / loose} has no class: put each image in its class's sub-folder")
-    label_of = {name: label for label, name in enumerate(sub_folders(folder))}
+
+    def sidecar(row: int, suffix: str) -> bytes | None:
+        try:
+            with open(os.path.join(folder, paths[row].rpartition(".")[0] + suffix), "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
+
+    images = ImageSet.unlabelled(Files(str(folder), folder, paths), len(paths))
+    if broken:
+        images = images.noting(f"left out {len(broken):,} broken links or closed folders, such as {broken[0][0]}")
+    return tree_table(images, paths, sidecar, source)
+
+
+def tree_table(
+    images: ImageSet, paths: list[str], sidecar: Callable[[int, str], bytes | None], source: Source
+) -> Table:
+    """Return the table of the images at `paths` in a folder or archive. `sidecar(row, suffix)` reads beside one."""
+    if not source.labelled:
+        return Table.of(images)
+    tops = Column.of(path[: max(path.find("/"), 0)] for path in paths)
+    if not source.class_folders and sidecar(0, ".cls") is not None:
+        texts = ((sidecar(row, ".cls") or b"").decode("utf-8-sig", "replace").strip() for row in range(len(paths)))
+        labels = Column.typed([int(text) if text.isdecimal() else text or None for text in texts])
+        return Table.of(images, label=replace(labels, place="the .cls files"))
+    if tops.values == [""] and sidecar(0, ".json") is not None:
+        try:
+            return Table.of(
+                images, **columns_of([dict(json.loads(sidecar(row, ".json") or "{}")) for row in range(len(paths))])
+            )
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{images}: a .json file beside an image holds no JSON record: {error}") from error
+    if _UNLABELLED in tops.values:
+        kept = tops.codes != tops.values.index(_UNLABELLED)
+        images = images.take(kept).noting(f"left out {len(kept) - kept.sum():,} images in {_UNLABELLED}/")
+        tops = Column.of(tops.cells(kept))
+    label_of = {name: label for label, name in enumerate(sorted(filter(None, tops.values)))}
     classes = [unicodedata.normalize("NFC", name) for name in label_of]  # macOS writes an accent as two code points
-    labels = Column.numbered((label_of.get(path.partition(os.sep)[0]) for path in paths), classes)
-    return Table.of(ImageSet.unlabelled(Files(str(folder), folder, paths), len(paths)), label=labels)
+    numbers = [label_of.get(name, -1) for name in tops.values]
+    return Table.of(images, label=replace(tops, numbers=numbers, classes=classes, place=BY_FOLDER))
+
+
+def class_folders(table: Table) -> list[str] | None:
+    """Return the folders that label a table's images, with an empty name for images in none, if folders do that."""
+    labels = table.columns.get("label")
+    return labels.values if labels and labels.place == BY_FOLDER else None
+
+
+def require_classes(table: Table, source: Source) -> None:
+    """Refuse sub-folders that are missing, or that may be splits or a wrapping and no classes."""
+    names = class_folders(table)
+    if names == [""]:
+        raise NoLabels(f"{source.location}: its images have no class: put each image in its class's sub-folder")
+    if names is None or source.class_folders:
+        return
+    nested = [
+        name for name in names if name and (source.location / name).is_dir() and _wraps(source.location / name, names)
+    ]
+    by_role = {role: name for name in names if (role := role_in(name))}
+    are_splits = len(by_role) > 1 and 2 * sum(bool(role_in(name)) for name in names) >= len(names)
+    if are_splits or (nested and source.role == "train"):
+        parts = {role: by_role[role] for role in ("train", "val", "test") if by_role.get(role) in nested}
+        parts = parts if "train" in parts and source.role == "train" else {}
+        together = " ".join(source.option(path=source.inside(parts[role]).path, key=f"data.{role}") for role in parts)
+        options = [together] if together else [source.option(path=source.inside(name).path) for name in nested]
+        options += [source.option(class_folders=True)] * (len(names) > 1)
+        found = f"{source.location}: its folders ({', '.join(names[:10])}) may be no classes. Say what to read:"
+        raise InputError(question(found, *options))
+
+
+def _wraps(folder: Path, siblings: list[str]) -> bool:
+    """Return whether a folder may hold the classes: it has sub-folders, and is alone or named like a split."""
+    is_like_split = role_of(folder.name) or (role_in(folder.name) and len(siblings) <= 4)
+    return bool(len(siblings) == 1 or is_like_split) and bool(sub_folders(folder))

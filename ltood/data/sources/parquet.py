@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ltood.data.images import ImageSet, Spool
-from ltood.data.sources.columns import given_column
+from ltood.data.sources.columns import given_column, only_column
 from ltood.data.sources.listed import Finder
 from ltood.data.sources.settings import Source
 from ltood.data.sources.table import Column, Table
@@ -56,20 +56,12 @@ def read_parquet(files: Sequence[Path], source: Source) -> Table:
                     own = _class_names(schema, name)
                     require(classes.setdefault(name, own) == own, f"{file} and {files[0]} differ in classes")
                     cells.setdefault(name, []).extend(content.read([name])[name].to_pylist())
-    columns = {name: _column(values, classes[name]) for name, values in cells.items() if len(values) == size}
+    columns = {name: Column.typed(values, classes[name]) for name, values in cells.items() if len(values) == size}
     if not with_images:
         return Finder(source).table_from({name: Column(own.values, own.codes) for name, own in columns.items()})
-    heading = given_column(source, source.image_column, with_images) if source.image_column else with_images[0]
-    require(
-        source.image_column or len(with_images) == 1,
-        f"{source.location}: set `image_column` to one of {', '.join(with_images)}",
-    )
+    given = source.image_column
+    heading = given_column(source, given, with_images) if given else only_column(source, "image_column", with_images)
     return Table(size, columns, lambda origin, rows: _spooled(files, heading, origin, rows))
-
-
-def _column(cells: list, classes: list[str] | None) -> Column:
-    is_whole = set(map(type, cells)) <= {int, type(None)}
-    return Column.numbered(cells, classes) if is_whole else Column.of(cells)
 
 
 def _class_names(schema: pa.Schema, column: str) -> list[str] | None:
@@ -97,5 +89,4 @@ def _encoded(cell: dict | bytes | None, file: Path) -> bytes:
     cell = cell if isinstance(cell, dict) else {"bytes": cell}
     if isinstance(cell.get("bytes"), bytes):
         return cell["bytes"]
-    require(cell.get("path"), f"{file} has a row with no image")
-    return (file.parent / cell["path"]).read_bytes()
+    return (file.parent / cell["path"]).read_bytes() if cell.get("path") else b""

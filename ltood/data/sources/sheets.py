@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ltood.data.decoding.formats import has_image_suffix
 from ltood.data.sources.columns import LABEL_NAMES
-from ltood.data.sources.listed import HEAD, IMAGE_NAMES, Finder
+from ltood.data.sources.listed import ELSEWHERE, HEAD, IMAGE_NAMES, Finder
+from ltood.data.sources.settings import NoImages
 from ltood.data.sources.table import Column, Table, named
 from ltood.errors import InputError, require
 
@@ -72,12 +73,10 @@ def _headings(file: Path, head: list[tuple[str, ...]], finder: Finder) -> tuple[
 
     Of the rows before the first image, they are the last with the most usual names. A title fills only one cell.
     """
-    first = next((place for place, cells in enumerate(head) if any(map(finder.names_image, cells))), None)
-    if first is None:
-        raise InputError(
-            f"{file} lists no images: none of its first {HEAD} rows has an image's path. "
-            "If the paths start at another folder, name it with the source's `images`."
-        )
+    there = finder.images_among(cell for cells in head for cell in cells)
+    rows_with_image = (at for at, cells in enumerate(head) if any(c in there or has_image_suffix(c) for c in cells))
+    if (first := next(rows_with_image, None)) is None:
+        raise NoImages(f"{file} lists no images: none of its first {HEAD} rows has an image's path. {ELSEWHERE}")
     filled = [sum(map(bool, cells)) for cells in head]
     wide = [place for place in range(first) if filled[place] >= min(2, filled[first])]
     if not wide:

@@ -1,7 +1,9 @@
 """The table that every source becomes: one row an image, with its label, group and split among the columns."""
 
+import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -27,12 +29,14 @@ class Column:
         codes: Each row's place in `values`.
         numbers: The label that each value stands for, if the format numbers its classes itself.
         classes: The names of those numbers, if it has any.
+        place: Where the cells come from, if that is no column of the file.
     """
 
     values: list[str]
     codes: np.ndarray
     numbers: list[int] | None = None
     classes: list[str] | None = None
+    place: str = ""
 
     @classmethod
     def of(cls, cells: Iterable[Hashable]) -> Self:
@@ -48,6 +52,11 @@ class Column:
         names = dict(enumerate(classes or []))
         values = [names.get(number, value) for number, value in zip(numbers, column.values, strict=True)]
         return replace(column, values=values, numbers=numbers, classes=classes)
+
+    @classmethod
+    def typed(cls, cells: Sequence, classes: list[str] | None = None) -> Self:
+        """Return a column in which whole numbers, if it holds nothing else, keep their numbers as labels."""
+        return cls.numbered(cells, classes) if set(map(type, cells)) <= {int, type(None)} else cls.of(cells)
 
     def cells(self, rows: np.ndarray | slice = slice(None)) -> list[str]:
         return [self.values[code] for code in self.codes[rows].tolist()]
@@ -67,6 +76,8 @@ class Table:
         images: Opens the images of some rows, without labels, under a name for messages.
         has_own_headings: Whether a person chose the columns, so that the only one left may hold the labels.
         keeps_id: Whether the labels count in an OOD set too, as SC-OOD's do.
+        part: The split that it is, if the choice of files has settled that.
+        notes: What the reader has to tell the user.
     """
 
     size: int
@@ -74,11 +85,23 @@ class Table:
     images: Callable[[str, np.ndarray], ImageSet]
     has_own_headings: bool = False
     keeps_id: bool = False
+    part: str | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, images: ImageSet, **columns: Column) -> Self:
         """Return the table of images that are open already."""
         return cls(len(images), columns, lambda origin, rows: images.take(rows))
+
+
+def columns_of(records: Sequence[dict], wanted: Container[str | None] | None = None) -> dict[str, Column]:
+    """Return a column for each wanted key of the records that holds no lists or mappings."""
+    columns = {}
+    for name in dict.fromkeys(itertools.chain.from_iterable(records)):
+        if wanted is None or name in wanted:
+            with suppress(TypeError):  # unhashable
+                columns[name] = Column.of(record.get(name) for record in records)
+    return columns
 
 
 def key(name: str) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 from filelock import FileLock
 
 from ltood.data.images import ImageSet, Pixels
-from ltood.data.sources.standard import imagenet
 from ltood.data.sources.folders import read_folder
+from ltood.data.sources.standard import imagenet
 from ltood.errors import InputError, unknown
 from ltood.files import cache_folder
 
