@@ -18,7 +18,7 @@ def describe(splits: Splits) -> list[str]:
     lines = [f"{splits.num_classes:,} classes: {', '.join(sizes)}"]
     said: set[str] = set()
     for role, key, images in splits.items():
-        origin = "held out of train" if role == "val" and splits.held_out else f"from {images}"
+        origin = "taken from train" if role == "val" and splits.val_from_train else f"from {images}"
         groups = 0 if images.groups is None else len(np.unique(images.groups))
         in_groups = f" in {groups:,} group{'s' * (groups > 1)}" if groups else ""
         copies = [f"left out {count:,} copies of {rival}" for rival, count in splits.left_out.get(key, {}).items()]
