@@ -86,11 +86,6 @@ def option_of(role: str, key: str) -> str:
     return f"data.{role}" if role == key else f"data.{role}.{key.removeprefix(f'{role}_')}"
 
 
-def spent_outliers(digests: bytes | None) -> dict[str, np.ndarray]:
-    """Return the digests of the `aux` images that a model was trained on, as `find_copies` takes them."""
-    return {"aux": np.frombuffer(digests, np.int64)} if digests else {}
-
-
 def find_copies(sets: Sets[T], spent: dict[str, np.ndarray] | None = None) -> dict[str, dict[str, np.ndarray]]:
     """Return, for each set that holds copies, a mask of them by the set that they are copies from.
 
