@@ -14,6 +14,7 @@ YIELDS_TO = {
     "train": (),
     "test": ("train",),
     "val": ("train", "test"),
+    "shifted": ("train",),
     "ood": ("train", "test", "val"),
     "ood_val": ("train", "test", "val", "ood"),
     "aux": ("train", "test", "val", "ood"),
@@ -38,11 +39,12 @@ U = TypeVar("U", bound=Identified)
 
 @dataclass(frozen=True, kw_only=True)
 class Sets(Generic[T]):
-    """Something for each set of a run. A set's key is its role, or `ood_NAME`, or `ood_val_NAME`."""
+    """Something for each set of a run. A set's key is its role, or `shifted_NAME`, `ood_NAME` or `ood_val_NAME`."""
 
     train: T
     test: T | None = None
     val: T | None = None
+    shifted: dict[str, T] = field(default_factory=dict)  # labelled images of the known classes, taken otherwise
     ood: dict[str, T] = field(default_factory=dict)
     ood_val: dict[str, T] = field(default_factory=dict)
     aux: T | None = None
@@ -62,7 +64,7 @@ class Sets(Generic[T]):
 
     def arranged(self, by_key: dict[str, U]) -> dict[str, Any]:
         """Return values for these same sets, as the keyword arguments of a `Sets`."""
-        arguments: dict[str, Any] = {"ood": {}, "ood_val": {}}
+        arguments: dict[str, Any] = {"shifted": {}, "ood": {}, "ood_val": {}}
         for role, key, _ in self.items():
             if role == key:
                 arguments[role] = by_key[key]
