@@ -9,7 +9,6 @@ from ltood.detectors.checks import check_detector
 from ltood.detectors.linalg import ClassStatistics
 from ltood.detectors.registry import (
     DEFAULT,
-    PAPER_SIX,
     DetectorsConfig,
     create_detector,
     list_detectors,
@@ -19,6 +18,7 @@ from ltood.detectors.registry import (
 )
 from ltood.detectors.storage import load_detector, save_detector
 from ltood.detectors.training import NotApplicable, Training, need
+from ltood.results import PAPER_SIX
 
 __all__ = [
     "DEFAULT",

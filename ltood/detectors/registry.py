@@ -13,7 +13,6 @@ from ltood import plugins
 from ltood.detectors.base import Detector, ImageDetector, Params, named_arguments
 from ltood.errors import InputError, require, unknown
 
-PAPER_SIX = ("energy", "msp", "mahalanobis", "rp_md", "hc_md", "hpm")
 DEFAULT = ("fusion", "hpm", "encore", "encore_centred", "energy", "msp", "mahalanobis", "rp_md", "hc_md")
 # Each belongs to one method's head. A model that has such a head gets it without asking, and `all` leaves it out.
 OF_A_METHOD = ("native", "godin")
