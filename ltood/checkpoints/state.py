@@ -118,7 +118,7 @@ def locate(tensors: State, found: list[str], choice: str | None) -> Located:
     unlike = [scopes[other] for other in found if bool(_AVERAGED.search(other)) != is_averaged]
     kept = {}
     for key, value in tensors.items():
-        scope = max((scope for scope in scopes.values() if key.startswith(scope)), key=len, default=None)
+        scope = prefix_of(key, scopes.values())
         if scope == own or (scope is None and not (unlike and bool(_AVERAGED.search(key)) != is_averaged)):
             kept[key] = value
         elif is_averaged and scope is not None and unlike == [scope] and not key.endswith(("weight", "bias")):
@@ -126,6 +126,11 @@ def locate(tensors: State, found: list[str], choice: str | None) -> Located:
             kept.setdefault(own + key.removeprefix(scope), value)
     inside = {key.removeprefix(root): value for key, value in kept.items() if key.startswith(root)}
     return Located(root, inside, {key: value for key, value in kept.items() if not key.startswith(root)})
+
+
+def prefix_of(key: str, prefixes: Collection[str]) -> str | None:
+    """Return the longest of `prefixes` that a key begins with, if any."""
+    return max((prefix for prefix in prefixes if key.startswith(prefix)), key=len, default=None)
 
 
 def _scopes(found: list[str]) -> dict[str, str]:

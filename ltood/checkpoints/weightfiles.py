@@ -46,6 +46,12 @@ def read_weights(file: Path, name: str | None = None) -> Any:
             return safetensors.torch.load_file(file)
         return unpickling.load(file)
     except pickle.UnpicklingError as error:
+        require(
+            f"Unsupported operand {ord(pickle.FRAME)}"
+            not in str(error),  # which begins every pickle of protocol 4 or 5
+            f"{name} was saved with pickle protocol 4 or 5, which torch's safe loader cannot read. Have it saved "
+            "again with torch's default protocol: torch.save(content, file), without `pickle_protocol`.",
+        )
         kind = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
             f"{name} holds a pickled Python object{f' ({kind[1]})' if kind else ''}, which could run code, so it "

@@ -15,7 +15,7 @@ import ltood
 from ltood.checkpoints.foreign.reading import COMMON
 from ltood.checkpoints.own import save_classifier
 from ltood.data.sources.source import open_source
-from tests.models.networks import QUARTER, ResNet, assert_gives, load, seasoned
+from tests.models.networks import QUARTER, ResNet, assert_gives, load, renamed, seasoned
 from tests.support import noise
 
 
@@ -91,6 +91,13 @@ def test_another_shortcut_that_the_keys_do_not_show(pad, photos, tmp_path):
     save_classifier(model, tmp_path / "model.ckpt")
     assert_gives(model, theirs)
     assert_gives(ltood.load_classifier(tmp_path), theirs)
+
+
+@pytest.mark.parametrize("pad", [None, lambda x: appended(x[:, :, ::2, ::2])])
+def test_the_statistics_give_the_shortcut_of_an_unknown_project(pad, photos, tmp_path):
+    theirs = trained_on(photos[:300], "ImageNet", pad)
+    weights = renamed(theirs, {"^layer": "group"})
+    assert_gives(load(tmp_path, weights, preprocessing="auto", images=photos[300:]), theirs)
 
 
 def test_a_shortcut_of_no_known_kind_is_refused(photos, tmp_path):

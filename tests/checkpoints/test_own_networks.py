@@ -81,7 +81,7 @@ def test_the_logits_are_found_among_or_behind_the_outputs(end):
     [
         (lambda h, fc: fc(h).tanh(), "does not come from one linear or cosine layer"),
         (lambda h, fc: fc(h) * h.norm(dim=1, keepdim=True), "does not come from one linear or cosine layer"),
-        (lambda h, fc: fc(h) + fc(h.flip(1)), "does not come from one linear or cosine layer"),
+        (lambda h, fc: fc(h) * fc(h.flip(1)), "does not come from one linear or cosine layer"),
         (lambda h, fc: (fc(h), fc(h.square())), "2 outputs that could be its logits"),
     ],
 )

@@ -1,5 +1,6 @@
 """Networks written as their projects write them, and apart from ltood's own, for tests to compare with."""
 
+import re
 from collections import OrderedDict
 
 import torch
@@ -119,6 +120,14 @@ def seasoned(network):
             module.running_mean.normal_(0, 0.1)
             module.bias.normal_(0, 0.1)
     return network.eval()
+
+
+def renamed(network, patterns):
+    """The network's state dict, under another project's names."""
+    state = network.state_dict()
+    for pattern, replacement in patterns.items():
+        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
+    return state
 
 
 def load(tmp_path, content, **options):

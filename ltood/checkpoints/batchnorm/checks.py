@@ -24,6 +24,13 @@ from ltood.models.networks import SHORTCUTS, PaddedShortcut
 Images = Callable[[Preprocessing], Tensor] | Tensor | Sequence[Image.Image]
 Ranking = list[tuple[Fit, str]]  # the best first
 
+_GREY = {"MNIST": ((0.1307,) * 3, (0.3081,) * 3)} | {
+    name: values for name, values in COMMON.items() if all(len(set(channels)) == 1 for channels in values)
+}
+_SAY_SHORTCUT = (
+    "its shortcuts have no weights, and neither its keys nor its stored statistics show their kind. Give one of "
+    f"{', '.join(SHORTCUTS)}, as with --network_args '{{shortcut: centred}}'. If it has others: {OWN_NETWORK}"
+)
 _GROSS_GAP = 1.2  # the variances differ more than threefold
 _OTHER_STEM = {"default": "unpooled", "unpooled": "default", "cifar": "cifar_pooled", "cifar_pooled": "cifar"}
 
@@ -47,8 +54,9 @@ def settle(reading: Reading, asked: LoadOptions, images: Images | None) -> dict[
             basis is not Basis.NONE,
             "no file records its normalisation, and ltood cannot work it out: "
             f"{cause if layers else 'it has no trained BatchNorm'}. Give the one that it was trained with, "
-            f"such as {_option(asked, COMMON['ImageNet'])}",
+            f"such as {_option(asked, next(iter(_common(model).values())))}",
         )
+        require(not reading.needs_shortcut, _SAY_SHORTCUT)
         return None
     views = statistics.training_views(pixels)
     name, ranking = _settle_normalisation(model, layers[0], views, basis, asked)
@@ -59,8 +67,9 @@ def settle(reading: Reading, asked: LoadOptions, images: Images | None) -> dict[
     elif len(ranking) > 1:
         summary += f"; the first BatchNorm's statistics rank {_listing(ranking[:2])}"
     if asked.check:
-        view = views[fit.view]
-        summary += _settle_stem(model, layers, view, asked) + _settle_shortcut(model, layers, view)
+        summary += _settle_stem(model, layers, views[fit.view], asked)
+    if "shortcut" not in asked.network_args and (asked.check or reading.needs_shortcut):
+        summary += _settle_shortcut(model, layers, views[fit.view], reading.needs_shortcut)
     table = [{"name": key, "misfit": round(fit.misfit, 3), "gap": round(fit.gap, 3)} for fit, key in ranking]
     return {
         "summary": f"{summary}.",
@@ -69,6 +78,11 @@ def settle(reading: Reading, asked: LoadOptions, images: Images | None) -> dict[
         "ranking": table,
         "images": len(views["plain"]),
     }
+
+
+def _common(model: Classifier) -> dict[str, Normalisation]:
+    """Return the normalisations that a model may have been trained with, the likeliest first."""
+    return _GREY if getattr(model.backbone, "grey", False) else COMMON
 
 
 def _crop(images: Images, preprocessing: Preprocessing) -> Tensor:
@@ -111,10 +125,11 @@ def _settle_normalisation(
 ) -> tuple[str, Ranking]:
     """Choose the normalisation or check it, and return its name with the ranking."""
     stated = (model.preprocessing.mean, model.preprocessing.std)
-    name = next((key for key, common in COMMON.items() if np.allclose(common, stated, atol=0.003)), "the stated one")
-    candidates = COMMON | {name: stated}
+    common = _common(model)
+    name = next((key for key, values in common.items() if np.allclose(values, stated, atol=0.003)), "the stated one")
+    candidates = common | {name: stated}
     if basis is Basis.NONE:  # the model's own values are then mere defaults
-        name, candidates = next(iter(COMMON)), COMMON
+        name, candidates = next(iter(common)), common
     fit = statistics.best_fit(model.backbone, layer, views, candidates[name])
     may_choose = asked.auto and basis not in (Basis.STATED, Basis.PUBLISHED)
     # Ranking takes long on large images, so there only a gross mistake is looked for.
@@ -164,11 +179,16 @@ def _is_contradicted(stated: Fit, ranking: Ranking, basis: Basis) -> bool:
 
 
 def _rank_parts(
-    model: Classifier, layer: nn.BatchNorm2d, images: Tensor, kinds: Sequence[str], install: Callable[[str], None]
+    model: Classifier,
+    layer: nn.BatchNorm2d,
+    images: Tensor,
+    kinds: Sequence[str],
+    install: Callable[[str], None],
+    enough: float = GOOD,
 ) -> Ranking:
     """Rank the `kinds` of a part without weights. The first kind leads unless another is plainly right.
 
-    The model is left with the kind that leads.
+    The others are not tried if its misfit is at most `enough`. The model is left with the kind that leads.
     """
 
     def fit_with(kind: str) -> tuple[Fit, str]:
@@ -177,7 +197,7 @@ def _rank_parts(
         return statistics.best_fit(model.backbone, layer, {"": images}, normalisation), kind
 
     usual, _ = first = fit_with(kinds[0])
-    if usual.misfit <= GOOD:
+    if usual.misfit <= enough:
         return [first]
     ranking = sorted([first, *map(fit_with, kinds[1:])])
     best = ranking[0][0]
@@ -210,34 +230,39 @@ def _settle_stem(model: Classifier, layers: list[nn.BatchNorm2d], images: Tensor
     return f". The next one's show {found}"
 
 
-def _settle_shortcut(model: Classifier, layers: list[nn.BatchNorm2d], images: Tensor) -> str:
-    """Check a CIFAR ResNet's zero-padding shortcuts, and return what was changed, as a clause."""
+def _settle_shortcut(model: Classifier, layers: list[nn.BatchNorm2d], images: Tensor, is_needed: bool) -> str:
+    """Check a CIFAR ResNet's zero-padding shortcuts, and return what was found, as a clause."""
     architecture = model.architecture
     shortcuts = {name: part for name, part in model.backbone.named_modules() if isinstance(part, PaddedShortcut)}
-    if architecture is None or not shortcuts or {"shortcut", backbones.POSITION} & architecture.backbone_args.keys():
+    if architecture is None or not shortcuts or backbones.POSITION in architecture.backbone_args:
         return ""
-    block = set(model.backbone.get_submodule(next(iter(shortcuts)).rpartition(".")[0]).modules())
+    name, first = next(iter(shortcuts.items()))
+    block = set(model.backbone.get_submodule(name.rpartition(".")[0]).modules())
     last = max(index for index, layer in enumerate(layers) if layer in block)
     if last + 1 == len(layers):
+        require(not is_needed, _SAY_SHORTCUT)
         return ""
 
     def install(kind: str) -> None:
         for shortcut in shortcuts.values():
             shortcut.kind = kind
 
+    usual = first.kind
     images = images[:: max(1, len(images) // 250)]
-    ranking = _rank_parts(model, layers[last + 1], images, SHORTCUTS, install)
-    if len(ranking) == 1:
-        return ""
-    (best, kind), (second, _) = ranking[:2]
-    before = _rank_parts(model, layers[last], images, [kind], install)[0][0]
-    none_fits = before.misfit <= LOOSE and min(best, second).is_far_behind(before)
-    require(
-        not none_fits and (kind == SHORTCUTS[0] or second.misfit >= 2 * best.misfit),
-        f"its stored statistics contradict the usual zero-padding shortcut, and do not single out another: they rank "
-        f"{_listing(sorted(ranking))}. {OWN_NETWORK}",
-    )
-    if kind == SHORTCUTS[0]:
+    kinds = list(dict.fromkeys([usual, *SHORTCUTS]))
+    ranking = _rank_parts(model, layers[last + 1], images, kinds, install, enough=0 if is_needed else GOOD)
+    best, kind = ranking[0]
+    if len(ranking) > 1:
+        second = ranking[1][0]
+        before = _rank_parts(model, layers[last], images, [kind], install)[0][0]
+        none_fits = before.misfit <= LOOSE and min(best, second).is_far_behind(before)
+        require(
+            not none_fits and (kind == usual or second.misfit >= 2 * best.misfit),
+            "its stored statistics contradict the usual zero-padding shortcut, and do not single out another: they "
+            f"rank {_listing(sorted(ranking))}. {OWN_NETWORK}",
+        )
+        require(not is_needed or best.misfit <= min(LOOSE, second.misfit / 2), _SAY_SHORTCUT)
+    if kind == usual and not is_needed:
         return ""
     model.architecture = replace(architecture, backbone_args=architecture.backbone_args | {"shortcut": kind})
     return f". Later ones show the shortcut {_listing(ranking[:1])}"

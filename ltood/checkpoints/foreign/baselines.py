@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ltood.checkpoints.foreign.families import Recognised
+from ltood.checkpoints.foreign.families import M2M_MARKER, Recognised
 from ltood.checkpoints.foreign.last_layer import read_last_layer
 from ltood.checkpoints.foreign.reading import (
     COMMON,
@@ -70,6 +70,7 @@ LAYOUTS = {
     "glmc": Layout({10: _small("CIFAR-10, std 0.25"), 100: _CIFAR}, unused=r"fc\.\w+|(contrast|projection)_head\..+"),
     "mislas": Layout(_CIFAR, folder="state_dict_model"),
     "balms": Layout(_CIFAR, folder="feat_model"),
+    "m2m": Layout({10: _CIFAR, 100: _small("CIFAR-100")}),
     "ldam": Layout(_CIFAR),  # too many projects share its keys for them to tell the normalisation
     PLAIN: Layout(None),
 }
@@ -94,6 +95,8 @@ def candidates(located: Located, network: Recognised) -> list[str]:
     """Return the formats that a file's keys fit. torchvision and timm stand for any plain state dict."""
     if found := marked(located, network):
         return found
+    if located.root == "net." and M2M_MARKER in located.inside:
+        return ["m2m"]
     if network.is_standard_resnet and "fc.bias" in located.inside and network.is_small:
         if located.root.split(".")[-2:] == ["encoder", ""] and not located.beside:
             return ["adaptod"]
@@ -107,19 +110,22 @@ def read_baseline(located: Located, network: Recognised, name: str, asked: LoadO
     layout = LAYOUTS[name]
     stem = asked.stem or network.stem
     size = asked.overrides.get("size", 32 if network.is_small else _IMAGENET.size)
-    backbone = backbones.create_backbone(network.name, stem, network.options, size, pretrained=False)
+    options = network.options | asked.network_args
+    backbone = backbones.create_backbone(network.name, stem, options, size, pretrained=False)
     rest = load_backbone(backbone, network.name, network.state)
     rest = {key: value for key, value in rest.items() if not re.fullmatch(layout.unused, key)}
     width = backbones.feature_width(backbone, size)
     layer = read_last_layer(_with_heads_joined(rest) if name == "eat" else rest, located.beside, width, asked.head)
-    architecture = _with_head(name, Architecture(network.name, len(layer.weight), stem, network.options))
+    architecture = _with_head(name, Architecture(network.name, len(layer.weight), stem, options))
 
     stock = _preprocessing(name, network, architecture.num_classes)
     classifier = assemble(backbone, architecture, layer, (stock or Preprocessing(32)).changed(asked.overrides))
     with_provenance(classifier, own_detector=layout.own_detector)
     is_certain = asked.format is not None or layout.marker is not None
     basis = Basis.NONE if stock is None else Basis.FORMAT if is_certain else Basis.GUESS
-    return Reading(classifier, network.name if name == PLAIN else name, basis, size_is_assumed=name == PLAIN)
+    method = network.name if name == PLAIN else name
+    needs_shortcut = network.needs_shortcut and "shortcut" not in options
+    return Reading(classifier, method, basis, size_is_assumed=name == PLAIN, needs_shortcut=needs_shortcut)
 
 
 def _with_heads_joined(rest: State) -> State:

@@ -19,6 +19,7 @@ from ltood.models.classifier import Architecture
 
 Network = str | Callable[..., nn.Module]  # a module is callable too
 ARGUMENTS = "network_args"  # the entry of backbone_args that marks a user's network, and keeps its arguments
+GREY = "grey"  # the entry that marks a network of one channel
 
 
 def name_of(network: Network) -> str:
@@ -60,7 +61,10 @@ def factory_of(network: str) -> Callable[..., nn.Module]:
 
 def _copy(module: nn.Module) -> nn.Module:
     """Copy a module. The results that it keeps as attributes are detached, or deepcopy would refuse them."""
-    kept = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+    values = [value for part in module.modules() for value in vars(part).values()]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    kept = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
     return copy.deepcopy(module, {id(value): value.detach().clone() for value in kept})
 
 
@@ -70,8 +74,13 @@ def read_custom(network: Network, tensors: State | None, asked: LoadOptions) -> 
     module = build(network, asked.network_args)
     head = {} if tensors is None else _load(module, name, tensors, asked)
     preprocessing = Preprocessing(32).changed(asked.overrides)
+    grey = headless.takes_grey(module, preprocessing.size)
+    require(
+        not grey or all(len(set(asked.overrides.get(key, [0]))) == 1 for key in ("mean", "std")),
+        "the network takes grey images, so give one mean and one std, such as --preprocessing '{mean: 0.5, std: 0.5}'",
+    )
     if asked.head.file and not head:
-        backbone = headless.UpToLastLayer(module, None)
+        backbone = headless.UpToLastLayer(module, None, grey)
         try:
             layer = read_last_layer({}, {}, feature_width(backbone, preprocessing.size), asked.head)
         except InputError as error:
@@ -79,9 +88,9 @@ def read_custom(network: Network, tensors: State | None, asked: LoadOptions) -> 
                 f"{asked.head.file} fits no layer of {name}, and as a head on its output: {error}"
             ) from error
     else:
-        parts = headless.split(module, preprocessing.size)
+        parts = headless.split(module, preprocessing.size, grey)
         backbone, layer = parts.backbone, LastLayer(parts.weight, parts.bias)
-    options = {POSITION: backbone.position, ARGUMENTS: _storable(asked.network_args)}
+    options = {POSITION: backbone.position, ARGUMENTS: _storable(asked.network_args)} | ({GREY: True} if grey else {})
     classifier = assemble(backbone, Architecture(name, len(layer.weight), backbone_args=options), layer, preprocessing)
     return Reading(classifier, name, Basis.NONE, size_is_assumed=True)
 
@@ -145,4 +154,4 @@ def rebuild(architecture: Architecture, network: Network | None, arguments: Argu
         )
     stored = {} if isinstance(network, nn.Module) else architecture.backbone_args[ARGUMENTS]
     module = build(network, arguments or stored or {})
-    return headless.UpToLastLayer(module, architecture.backbone_args[POSITION])
+    return headless.UpToLastLayer(module, architecture.backbone_args[POSITION], GREY in architecture.backbone_args)

@@ -31,7 +31,7 @@ def read_foreign(source: str, content: object, asked: LoadOptions, network: cust
     require(asked.format != "transformers", "give the folder that has its config.json and preprocessor_config.json")
     if asked.format not in baselines.LAYOUTS and (named := _named(source, content, tensors, asked)):
         return libraries.read_named(tensors, named, asked)
-    asked.refuse_others("the keys decide the network", "preprocessing", "weights", "head", "stem", "backbone")
+    require(asked.network_args.keys() <= {"shortcut"}, "the keys decide the network; leave out --network_args")
     return _read_by_keys(tensors, asked)
 
 
@@ -67,20 +67,20 @@ def _named(source: str, content: object, tensors: state.State, asked: LoadOption
             hub.is_timms(config), f"to read weights of {name}, save the model with save_pretrained, and give the folder"
         )
         return replace(libraries.named_by_config(config), classes=None)
-    if name in families.SMALL and not asked.network_args and state.roots(tensors, families.MARKERS):
+    if name in families.SMALL and not asked.network_args and families.find(tensors):
         return None  # the keys say more than the name: the widths, and the kind of shortcut
     return libraries.Named(name, classes=recorded.classes if recorded else None)
 
 
 def _read_by_keys(tensors: state.State, asked: LoadOptions) -> Reading:
-    found = state.roots(tensors, [*families.MARKERS, *libraries.FAMILIES])
+    found = state.roots(tensors, [*families.MARKERS, *libraries.FAMILIES]) or families.find(tensors)
     require(
         found,
         f"its {len(tensors)} keys ({state.some(tensors)}) fit no known format. For a timm or torchvision model, give "
         f"--backbone NAME. For any other: {OWN_NETWORK}",
     )
     located = state.locate(tensors, found, asked.weights)
-    if not located.inside.keys() & set(families.MARKERS):
+    if located.inside.keys() & libraries.FAMILIES.keys():
         named = libraries.named_by_keys(located.inside)
         require(asked.format in (None, named.library), f"its keys are those of {named.library}, not {asked.format}")
         return libraries.read_named(tensors, named, asked)

@@ -1,21 +1,23 @@
-"""Recognising ResNets, wide ResNets and DenseNets from their keys and shapes, at any depth and width."""
+"""Recognising ResNets, wide ResNets and DenseNets at any depth and width.
+
+A CIFAR ResNet is recognised under any names, by the order and shapes of its tensors.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count, groupby, pairwise, takewhile
 
-from ltood.checkpoints.state import State
+from timm.utils import natural_key
+
+from ltood.checkpoints.state import State, prefix_of, roots
 from ltood.errors import InputError
 from ltood.models.backbones import Arguments
 from ltood.models.networks import NETWORKS
 
 # Keys that a network of these families has at its top, and nowhere further down.
-MARKERS = (
-    "layer1.0.conv1.weight",
-    "conv2_x.0.residual_function.0.weight",
-    "block1.layer.0.conv1.weight",
-    "dense1.0.conv1.weight",
-)
+_RESNET = "layer1.0.conv1.weight"
+MARKERS = (_RESNET, "block1.layer.0.conv1.weight", "dense1.0.conv1.weight")
 SMALL = NETWORKS.keys() - {"narrow"}  # the backbones of ltood's own that are recognised
 _STANDARD_WIDTHS = [64, 128, 256, 512]
 _STANDARD_RESNETS: dict[tuple[tuple[int, ...], bool], str] = {  # by their blocks, and whether those are bottlenecks
@@ -25,18 +27,22 @@ _STANDARD_RESNETS: dict[tuple[tuple[int, ...], bool], str] = {  # by their block
     ((3, 4, 23, 3), True): "resnet101",
     ((3, 8, 36, 3), True): "resnet152",
 }
-_RESNET_RENAMES = {
-    r"\.shortcut\.": ".downsample.",
-    **{rf"^conv{stage + 1}_x\.": f"layer{stage}." for stage in (1, 2, 3, 4)},
-    **{rf"\.residual_function\.{3 * i}\.": f".conv{i + 1}." for i in range(3)},
-    **{rf"\.residual_function\.{3 * i + 1}\.": f".bn{i + 1}." for i in range(3)},
+# By the sides of a block's filters, the number of each convolution. 0 is the shortcut's.
+_BLOCKS: dict[tuple[int, ...], tuple[int, ...]] = {
+    (3, 3): (1, 2),
+    (3, 3, 1): (1, 2, 0),
+    (1, 3, 3): (0, 1, 2),
+    (1, 3, 1): (1, 2, 3),
+    (1, 3, 1, 1): (1, 2, 3, 0),
+    (1, 1, 3, 1): (0, 1, 2, 3),
 }
-_SEQUENTIAL_STEM_RENAMES = {r"^conv1\.0\.": "conv1.", r"^conv1\.1\.": "bn1."}
 _DENSENET_RENAMES = {
     r"^dense(\d)\.": r"block\1.layer.",
     r"^(trans\d)\.(bn|conv)\.": r"\1.\g<2>1.",
     r"^bn\.": "bn1.",
 }
+# M2m and the projects that share its ResNet append the zeros of their shortcuts.
+M2M_MARKER = "stage_1.0.conv_a.weight"
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Recognised:
     state: State
     stem: str = "default"
     options: Arguments = field(default_factory=dict)
+    needs_shortcut: bool = False  # its shortcuts have no weights, and its names do not say whose code it is
 
     @property
     def is_small(self) -> bool:
@@ -58,8 +65,23 @@ class Recognised:
         return self.name in _STANDARD_RESNETS.values() and not self.options
 
 
+def find(tensors: State) -> list[str]:
+    """Return the prefix of each network of these families in a file."""
+    if found := roots(tensors, MARKERS):
+        return found
+    filters = [key for key, value in tensors.items() if value.ndim == 4]
+    stems = [_shared_path(pair) for pair in pairwise(filters) if tensors[pair[0]].shape[1:] == (3, 3, 3)]
+    return [
+        root
+        for root in dict.fromkeys(stems)
+        if _names_by_order(
+            {key.removeprefix(root): value for key, value in tensors.items() if prefix_of(key, stems) == root}
+        )
+    ]
+
+
 def recognise(state: State) -> Recognised:
-    """Return the backbone of a state dict that has one of `MARKERS`. Loading it then shows whether all keys agree."""
+    """Return the backbone of a state dict that `find` found. Loading it then shows whether all keys agree."""
     try:
         if "trans1.bn1.weight" in state or "trans1.bn.weight" in state:
             return _densenet(state)
@@ -72,17 +94,59 @@ def recognise(state: State) -> Recognised:
         raise InputError("its keys are a ResNet's or a DenseNet's, but its shapes are not") from error
 
 
-def _renamed(state: State, renames: dict[str, str]) -> State:
-    for pattern, replacement in renames.items():
-        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
-    return state
-
-
 def with_resnet_names(state: State) -> State:
     """Return a ResNet's state dict under torchvision's key names."""
-    if "conv2_x.0.residual_function.0.weight" in state:
-        state = _renamed(state, _SEQUENTIAL_STEM_RENAMES)
-    return _renamed(state, _RESNET_RENAMES)
+    if _RESNET in state:
+        return {key.replace(".shortcut.", ".downsample."): value for key, value in state.items()}
+    names = _names_by_order(state)
+    paths = {key: key.rpartition(".") for key in state}
+    return {names.get(layer, layer) + dot + leaf: state[key] for key, (layer, dot, leaf) in paths.items()}
+
+
+def _shared_path(keys: Sequence[str]) -> str:
+    """Return the whole parts, with their dots, that all keys begin with."""
+    columns = zip(*(key.split(".")[:-1] for key in keys), strict=False)
+    return "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
+
+
+def _names_by_order(state: State) -> dict[str, str]:
+    """Return torchvision's name for each layer of a CIFAR ResNet, or nothing if the tensors are not clearly one.
+
+    Such a network is a 3 x 3 stem and then numbered blocks. Each block has two 3 x 3 convolutions, or one between two
+    1 x 1 ones, and perhaps a 1 x 1 shortcut. Its n-th BatchNorm has the width of its n-th convolution, which rules out
+    pre-activation networks.
+    """
+    convs = {key.removesuffix(".weight"): value.shape for key, value in state.items() if value.ndim == 4}
+    norms = {key.removesuffix(".running_var"): len(state[key]) for key in state if key.endswith(".running_var")}
+    stem, *rest = convs or [""]
+    blocks: dict[str, list[str]] = {}
+    while rest:
+        numbered = re.match(r".*\d\.", _shared_path(rest[:2]))
+        if not numbered:
+            return {}
+        blocks[numbered[0]] = [conv for conv in rest if conv.startswith(numbered[0])]
+        rest = [conv for conv in rest if not conv.startswith(numbered[0])]
+    outside = [norm for norm in norms if not norm.startswith(tuple(blocks))]
+    if (
+        len(blocks) < 2
+        or [*blocks] != sorted(blocks, key=natural_key)
+        or not outside
+        or norms[outside[0]] != convs[stem][0]
+    ):
+        return {}
+    names = {stem: "conv1", outside[0]: "bn1"}
+    # A stage is the blocks of one width in one container.
+    stages = groupby(blocks, lambda block: (_shared_path([block[:-1]]), max(convs[conv][0] for conv in blocks[block])))
+    for number, (_, stage) in enumerate(stages, start=1):
+        for index, block in enumerate(stage):
+            own = [norm for norm in norms if norm.startswith(block)]
+            roles = _BLOCKS.get(tuple(convs[conv][-1] for conv in blocks[block]))
+            if not roles or [norms[norm] for norm in own] != [convs[conv][0] for conv in blocks[block]]:
+                return {}
+            for conv, norm, role in zip(blocks[block], own, roles, strict=True):
+                names[conv] = f"layer{number}.{index}.{f'conv{role}' if role else 'downsample.0'}"
+                names[norm] = f"layer{number}.{index}.{f'bn{role}' if role else 'downsample.1'}"
+    return names
 
 
 def _blocks(state: State, stage_name: str) -> list[int]:
@@ -95,8 +159,8 @@ def _blocks(state: State, stage_name: str) -> list[int]:
     return list(takewhile(bool, map(blocks_in, count(1))))
 
 
-def _resnet(state: State) -> Recognised:
-    state = with_resnet_names(state)
+def _resnet(given: State) -> Recognised:
+    state = with_resnet_names(given)
     blocks = _blocks(state, "layer{}")
     stem_width, _, _, stem_side = state["conv1.weight"].shape
     bottleneck = "layer1.0.conv3.weight" in state
@@ -119,11 +183,15 @@ def _resnet(state: State) -> Recognised:
         options["stem_width"] = stem_width
     if projection:
         options["projection"] = True
+    elif M2M_MARKER in given:
+        options["shortcut"] = "appended"
     name = f"resnet{6 * blocks[0] + 2}"
     if bottleneck or name not in NETWORKS or blocks != [blocks[0]] * 3:
         name = "cifar_resnet"
         options |= {"blocks": blocks, "bottleneck": bottleneck}
-    return Recognised(name, state, options=options)
+    return Recognised(
+        name, state, options=options, needs_shortcut=not (projection or given.keys() & {_RESNET, M2M_MARKER})
+    )
 
 
 def _wide_resnet(state: State) -> Recognised:
@@ -136,7 +204,8 @@ def _wide_resnet(state: State) -> Recognised:
 
 def _densenet(state: State) -> Recognised:
     new_first = "trans1.conv.weight" in state  # the names of kuangliu/pytorch-cifar, which joins in this order
-    state = _renamed(state, _DENSENET_RENAMES)
+    for pattern, replacement in _DENSENET_RENAMES.items():
+        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
     blocks = _blocks(state, "block{}.layer")
     bottleneck = "block1.layer.0.conv2.weight" in state
     transitions = [state[f"trans{number}.conv1.weight"].shape for number in range(1, len(blocks))]

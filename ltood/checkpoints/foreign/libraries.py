@@ -123,13 +123,14 @@ def read_named(tensors: State, named: Named, asked: LoadOptions) -> Reading:
     preprocessing = _preprocessing(named, asked)
     backbone = backbones.create_backbone(name, "default", options, preprocessing.size, pretrained=False)
     keys = [plain_key(key) for key in shapes(backbone.state_dict())]
-    found = roots(tensors, keys) or roots(tensors, families.MARKERS)
+    found = roots(tensors, keys) or families.find(tensors)
     require(found, f"none of its keys ({some(tensors)}) is one of {name}'s ({some(keys)}). {OWN_NETWORK}")
     located = locate(tensors, found, asked.weights)
 
     stem = asked.stem or "default"
     has_no_stock = named.library == name
-    inside = families.with_resnet_names(located.inside) if "layer2.0.downsample.0.weight" in keys else located.inside
+    is_resnet = "layer1.0.conv1.weight" in keys and not any(".shortcut." in key for key in keys)
+    inside = families.with_resnet_names(located.inside) if is_resnet else located.inside
     own, given = (state.get("conv1.weight", torch.empty(0)).shape[-1] for state in (backbone.state_dict(), inside))
     if (own, given) == (7, 3):  # the sides of the first filters
         if name.startswith(TORCHVISION):  # timm's ResNets are the same networks, and can take that stem

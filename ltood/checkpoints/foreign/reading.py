@@ -86,6 +86,7 @@ class Reading:
     basis: Basis
     size_is_assumed: bool = False
     classes: list[str] | None = None  # the names that its config gives its outputs
+    needs_shortcut: bool = False  # as in Recognised: the stored statistics or the user must give its kind
 
 
 def load_backbone(backbone: nn.Module, name: str, state: State) -> State:
