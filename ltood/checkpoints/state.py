@@ -16,10 +16,11 @@ State = dict[str, Tensor]
 
 _TRAINING_ENTRIES = re.compile(r"optim|sched|scaler|callbacks|loops|rng|hyper_?param|^(args|opt|amp)$", re.IGNORECASE)
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)", re.IGNORECASE)
+_SIDE_HEADS = re.compile(r"(?<![^.])(aux[12]\.(conv|fc[12])|AuxLogits)\.")  # GoogLeNet's and Inception's, for training
 # What losses, metrics, weight averaging and profilers keep in a state dict. None of it takes part in a prediction.
 _BOOKKEEPING = re.compile(
     r"criteri|loss|metric|(?<![a-z])(acc|accuracy|queue|prior)(?![a-z])|(class|cls)_(weight|count|num|freq)"
-    r"|n_averaged|total_(ops|params)|num_batches_tracked",
+    r"|n_averaged|total_(ops|params)|num_batches_tracked|" + _SIDE_HEADS.pattern,
     re.IGNORECASE,
 )
 _LISTED = "shadow_params"  # the entry in which torch_ema keeps the averaged parameters, as a list without names
@@ -191,7 +192,7 @@ def load_exactly(module: nn.Module, state: State) -> None:
     wanted, given = shapes(module.state_dict()), shapes(state)
     faults = {
         "weights are missing": [key for key in wanted if key not in given],
-        "weights are unexplained": [key for key in given if key not in wanted],
+        "weights are unexplained": [key for key in given if key not in wanted and not _SIDE_HEADS.search(key)],
         "weights have the wrong shape": [
             f"{key} is {given[key]}, not {shape}" for key, shape in wanted.items() if given.get(key, shape) != shape
         ],

@@ -23,6 +23,9 @@ TORCHVISION = "torchvision/"
 STEMS = ("default", "unpooled", "cifar", "cifar_pooled")
 HUB_CONFIG = "hub_config"  # the entry of backbone_args that keeps a Hugging Face model's config.json
 POSITION = "last_layer"  # the entry that says where a whole classifier was split
+# These have side heads for their own training recipe, and their stock weights expect pixels from -1 to 1,
+# which torchvision makes inside the model (`transform_input`).
+_INCEPTIONS = ("googlenet", "inception_v3")
 
 Arguments = dict[str, Any]  # keyword arguments or a config, as they come from YAML or JSON
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
@@ -219,7 +222,11 @@ def _torchvision_name(name: str) -> tuple[str, str]:
 def create_torchvision(name: str, size: int, **options: object) -> nn.Module:
     """Build torchvision's whole model, without weights."""
     kind = _torchvision_name(name)[0]
-    model = torchvision.models.get_model(kind, **options, **({"image_size": size} if "vit_" in kind else {}))
+    if "vit_" in kind:
+        options["image_size"] = size
+    if kind in _INCEPTIONS:
+        options |= {"aux_logits": False, "init_weights": True}
+    model = torchvision.models.get_model(kind, **options)
     # timm's way of listing the stages, for the mid-level output.
     stages = r"layer\d|encoder\.layers\.\w+" + (r"|features\.[1357]" if "convnext" in kind else "")
     model.feature_info = [{"module": key} for key, _ in model.named_modules() if re.fullmatch(stages, key)]
@@ -306,7 +313,8 @@ def _torchvision_preprocessing(name: str) -> Preprocessing:
     if tag not in weights:
         raise unknown(f"weights of {kind}", tag, weights)
     steps = weights[tag].transforms()
-    return Preprocessing(steps.crop_size[0], steps.resize_size[0], steps.mean, steps.std, steps.interpolation.value)
+    mean, std = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)) if kind in _INCEPTIONS else (steps.mean, steps.std)
+    return Preprocessing(steps.crop_size[0], steps.resize_size[0], mean, std, steps.interpolation.value)
 
 
 def timm_config(name: str) -> Arguments:

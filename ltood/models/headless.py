@@ -118,6 +118,8 @@ def split(network: nn.Module, size: int, grey: bool = False) -> Split:
         try:
             with _Watcher() as watcher:
                 outputs = _matrices(network(probes), len(probes))
+        except NotImplementedError as error:
+            raise InputError(f"{error}. Give the module that maps images to logits, such as its `model`.") from error
         except Exception as error:  # the user's code may raise anything
             raise InputError(
                 f"the network cannot take {'grey' if grey else 'RGB'} images of {size} pixels ({type(error).__name__}: "

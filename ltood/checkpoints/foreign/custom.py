@@ -5,6 +5,7 @@ import importlib
 import json
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from ltood import plugins
@@ -26,7 +27,15 @@ def name_of(network: Network) -> str:
     """Return the name of the function or class, without the file's path."""
     if isinstance(network, str):
         return network.rpartition(":")[2].strip()
+    network = _unwrapped(network) if isinstance(network, nn.Module) else network
     return getattr(network, "__name__", type(network).__name__)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside DataParallel, DDP and torch.compile."""
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = next(module.children())
+    return module
 
 
 def build(network: Network, arguments: Arguments) -> nn.Module:
@@ -34,11 +43,16 @@ def build(network: Network, arguments: Arguments) -> nn.Module:
     factory = factory_of(network) if isinstance(network, str) else network
     if isinstance(factory, nn.Module):
         require(not arguments, f"{name_of(network)} is a module that is already built, and takes no --network_args")
-        module = _copy(factory)
+        module = _copy(_unwrapped(factory))
     else:
-        module = call_factory(factory, name_of(network), arguments, "--network_args")
-    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
-        module = next(module.children())
+        module = _unwrapped(call_factory(factory, name_of(network), arguments, "--network_args"))
+    for part in module.modules():
+        if isinstance(part, nn.DataParallel):
+            part.device_ids = []  # it then calls its module directly, on whatever device that is
+    require(
+        not isinstance(module, torch.jit.ScriptModule),
+        "its layers cannot be watched in TorchScript; give the plain module",
+    )
     return module.cpu().float()
 
 

@@ -74,6 +74,8 @@ def named_by_arguments(content: object) -> Named | None:
             "resize": arguments.get("val_resize_size"),
             "interpolation": arguments.get("interpolation", "bilinear"),
         }
+        if "weights" not in arguments:  # from scratch, it is ImageNet's normalisation for every model
+            changes |= {"mean": Preprocessing.mean, "std": Preprocessing.std}
         return Named(TORCHVISION + name, changes=changes)
     name = backbones.canonical_name(name)
     if not ({"arch", "version"} <= content.keys() and backbones.is_timms(name)):
