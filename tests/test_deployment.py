@@ -1,4 +1,4 @@
-"""The wheel, the Docker files and the cluster examples, as far as they go without an engine or a scheduler."""
+"""The wheel, the lock, CI, Docker and the cluster examples, as far as they go with no engine or scheduler."""
 
 import json
 import os
@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from ltood.api.config.files import shipped
 from ltood.api.config.parser import RunConfig
@@ -34,6 +36,8 @@ def test_a_wheel_of_what_the_image_copies_trains_in_any_folder(tmp_path):
     assert status == 0, output
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {f"ltood/configs/{name}.yaml" for name in shipped()} <= set(wheel.namelist())
+        typing = {f"ltood/{file.name}" for file in (ROOT / "ltood").glob("*.pyi")} | {"ltood/py.typed"}
+        assert typing <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     code = "import ltood.cli as c; print(c.__file__); c.main()"
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
@@ -41,10 +45,43 @@ def test_a_wheel_of_what_the_image_copies_trains_in_any_folder(tmp_path):
     assert status == 0 and str(tmp_path / "site") in output and (tmp_path / "out/report.html").exists(), output
 
 
-def test_the_image_pins_every_requirement_within_its_range():
-    pins = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "docker/constraints.txt").read_text(), re.M))
-    for line in re.findall(r"^[^#\s]+", (ROOT / "requirements.txt").read_text(), re.M):
-        assert pins[Requirement(line).name] in Requirement(line).specifier
+def pins(name):
+    return dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / name).read_text(), re.M))
+
+
+def test_the_lock_and_the_image_pin_every_requirement_within_its_range_and_agree():
+    """If this fails, run `make lock`."""
+    runtime = re.findall(r"^[^#\s]+", (ROOT / "requirements.txt").read_text(), re.M)
+    tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["dev"]
+    image, lock = pins("docker/constraints.txt"), pins("requirements.lock")
+    for lines, pinned in ((runtime, image), (tools, lock)):
+        for requirement in map(Requirement, lines):
+            assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
+    assert image.items() <= lock.items()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_ci_installs_what_is_missing_and_finds_the_reference_data(shared, tmp_path):
+    """On a machine with nothing but a shell, whose programs only say how they were called."""
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("bash", "dirname", "env"):
+        (tools / name).symlink_to(shutil.which(name))
+    for name, body in {
+        "sudo": 'echo sudo; "$@"',
+        "apt-get": 'echo "$@"',
+        "make": 'echo "$1 $LTOOD_REFERENCE_DATA"',
+    }.items():
+        (tools / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tools / name).chmod(0o755)
+    shutil.copytree(ROOT / ".ci", tmp_path / "clone/.ci")
+    if shared:
+        (tmp_path / "shared/data").mkdir(parents=True)
+    lines = subprocess.check_output([tmp_path / "clone/.ci/run"], env={"PATH": str(tools)}, text=True).splitlines()
+    assert ("sudo" in lines) == (os.geteuid() != 0)
+    assert {"install", "chromium", "texlive-latex-recommended"} <= set(lines[-4].split())
+    assert lines[-3:] == [
+        f"{target} {tmp_path / 'shared/data' if shared else ''}" for target in ("lint", "docs", "test")
+    ]
 
 
 def test_hadolint():
