@@ -17,6 +17,7 @@ from ltood.errors import InputError, require
 CHUNK = 1024  # images whose logits are held at once
 HISTORY = 8  # steps that L-BFGS remembers
 TOLERANCE = 0.003  # the fit ends when its next step would move no class's logits by more than this
+LOOSE_TOLERANCE = 0.02  # the same for over a million logits, where a pass is dear
 LARGEST_MOVE = 30.0  # no step moves them by more than this
 MOST_PASSES = 5000
 ABSENT_BIAS = -30.0  # of a class with no image, whose best bias would be minus infinity
@@ -66,7 +67,7 @@ def fit_probe(
         classes: K.
         tau: The weight of the log prior.
         decay: The weight of the ridge.
-        start: A weight and bias to begin from. It saves time, and changes the logits only by a few `TOLERANCE`.
+        start: A weight and bias to begin from. It saves time, and changes the logits only by hundredths.
     """
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
         # The bias is free, so the prior only shifts it: plain logistic regression is fitted, and then shifted.
@@ -78,7 +79,9 @@ def fit_probe(
             head = torch.column_stack(start).to(features)[present]
             head[:, -1] += tau * log_prior
         curvature = _Curvature(features, renumbered, len(present), decay)
-        head = _minimise(lambda at: probe_loss(at, features, renumbered, decay), head - head.mean(0), curvature)
+        tolerance = LOOSE_TOLERANCE if len(labels) * len(present) > 1e6 else TOLERANCE
+        head -= head.mean(0)
+        head = _minimise(lambda at: probe_loss(at, features, renumbered, decay), head, curvature, tolerance)
         shifted = head[:, -1] - tau * log_prior
         weight, bias = features.new_zeros(classes, features.shape[1]), features.new_full((classes,), ABSENT_BIAS)
         weight[present], bias[present] = head[:, :-1], shifted - shifted.mean()
@@ -108,7 +111,7 @@ def probe_loss(head: Tensor, features: Tensor, labels: Tensor, decay: float) -> 
 class _Curvature:
     """An estimate of the loss's Hessian that is cheap to invert, with one block for each class.
 
-    A class's block is its `Loss.errors` times the second moment of the images that it is unsure of, plus the ridge.
+    A class's block is half its `Loss.errors` times the second moment of the images it is unsure of, plus the ridge.
     Half of those are its own and the others resemble it, so their centre is put three quarters of the way from the mean
     of all the features to the class's mean. One covariance about these centres serves every class.
     """
@@ -132,7 +135,7 @@ class _Curvature:
 
     def solve(self, gradient: Tensor, errors: Tensor) -> Tensor:
         """Return the inverse Hessian times `gradient`, less its mean over the classes, which no softmax can see."""
-        errors = errors.clamp(min=1e-12)
+        errors = errors.clamp(min=1e-12) / 2
         by_weight, by_bias = gradient[:, :-1], gradient[:, -1:]
         weight = (by_weight - by_bias * self.centres) @ self.axes / (errors * self.variances + 2 * self.decay)
         weight = weight @ self.axes.T
@@ -145,7 +148,7 @@ class _Curvature:
         return float((self.radius * weight.norm(dim=1) + (weight @ self.mean + bias).abs()).max())
 
 
-def _minimise(loss_at: Callable[[Tensor], Loss], head: Tensor, curvature: _Curvature) -> Tensor:
+def _minimise(loss_at: Callable[[Tensor], Loss], head: Tensor, curvature: _Curvature, tolerance: float) -> Tensor:
     """Return the head with the least loss, or refuse if it is not reached.
 
     torch's L-BFGS takes no preconditioner, and stops by the change in the mean loss, in which a rare class is lost.
@@ -156,7 +159,7 @@ def _minimise(loss_at: Callable[[Tensor], Loss], head: Tensor, curvature: _Curva
         if step is None:
             step = -_quasi_newton(loss.gradient, history, partial(curvature.solve, errors=loss.errors))
             move = curvature.move(step)
-            if move < TOLERANCE:
+            if move < tolerance:
                 return head + step
             step *= min(1, LARGEST_MOVE / move)
         new = loss_at(head + step)
