@@ -122,9 +122,8 @@ def _preprocessing_fields(preprocessing: Arguments | Preprocessing | str | None)
     overrides = {key: value for key, value in given.items() if key not in automatic}
     require(not automatic or not {"mean", "std"} & overrides.keys(), "auto chooses mean and std together")
     for key in overrides.keys() & {"mean", "std"}:
-        values = [overrides[key]] if isinstance(overrides[key], float | int) else overrides[key]
-        if isinstance(values, list | tuple) and len(values) == 1:  # one number stands for all channels
-            overrides[key] = [*values] * 3
+        if isinstance(overrides[key], list | tuple) and len(overrides[key]) == 1:  # for all channels, as in torchvision
+            overrides[key] = [*overrides[key]] * 3
     Preprocessing(8).changed(overrides)
     return {"overrides": overrides, "auto": bool(automatic), "check": check}
 

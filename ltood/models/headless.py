@@ -44,11 +44,11 @@ class _Watcher(TorchFunctionMode):
             if position in self.replacements:
                 args = (self.replacements[position].reshape(-1, *args[0].shape[1:]), *args[1:])
             output = func(*args, **(kwargs or {}))
-            self.widths.append(output.shape[1:].numel())
+            self.widths.append(output.shape[1] if output.ndim > 1 else 1)
             return output
         if name in _SOFTMAXES and args and self._has_replaced():
             return args[0]  # a network that returns probabilities is measured at its logits
-        if name == "conv2d" and args and len(args[0]) > 1 and self._has_replaced():
+        if name == "conv2d" and args and self._has_replaced() and len(args[0]) > 1:
             raise ValueError("this product is in the network's body, where going on would take gigabytes")
         return func(*args, **(kwargs or {}))
 

@@ -148,16 +148,26 @@ def grey_perceptron():
 def test_a_network_of_one_channel_sees_pillows_grey(network, tmp_path):
     theirs = network()
     with pytest.raises(ltood.InputError, match="one mean and one std"):
-        ltood.load_classifier(theirs, preprocessing={"size": 28, "mean": (0.4, 0.5, 0.6), "std": 1})
+        ltood.load_classifier(theirs, preprocessing={"size": 28, "mean": (0.4, 0.5, 0.6), "std": [1]})
     with pytest.raises(ltood.InputError, match=re.escape("mean: [0.1307, 0.1307, 0.1307]")):
         ltood.load_classifier(theirs, preprocessing={"size": 28})
-    model = load(tmp_path, theirs.state_dict(), network=network, preprocessing={"size": 28, "mean": 0.2, "std": [0.3]})
+    model = load(
+        tmp_path, theirs.state_dict(), network=network, preprocessing={"size": 28, "mean": (0.2,), "std": [0.3]}
+    )
     save_classifier(model, tmp_path / "model.ckpt")
     picture = noise(0, 28, 28)
     expected = theirs((torch.tensor(np.array(picture.convert("F")))[None, None] / 255 - 0.2) / 0.3)
     for ours in (model, ltood.load_classifier(tmp_path, network=network)):
         logits = ours(torch.tensor(np.array(picture)).permute(2, 0, 1)[None]).logits
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("build", "size"), [(Experts, 16), (grey_perceptron, 28)])
+def test_experts_and_grey_networks_are_exported_for_any_batch_size(build, size):
+    model = ltood.load_classifier(build(), preprocessing=QUARTER | {"size": size})
+    images = torch.randint(256, (5, 3, size, size), dtype=torch.uint8)
+    program = torch.export.export(model, (images[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.testing.assert_close(program.module()(images).logits, model(images).logits)
 
 
 NET = """

@@ -91,7 +91,7 @@ def read_custom(network: Network, tensors: State | None, asked: LoadOptions) -> 
     grey = headless.takes_grey(module, preprocessing.size)
     require(
         not grey or all(len(set(asked.overrides.get(key, [0]))) == 1 for key in ("mean", "std")),
-        "the network takes grey images, so give one mean and one std, such as --preprocessing '{mean: 0.5, std: 0.5}'",
+        "the network takes grey images, so give one mean and one std: --preprocessing '{mean: [M], std: [S]}'",
     )
     if asked.head.file and not head:
         backbone = headless.UpToLastLayer(module, None, grey)
