@@ -240,5 +240,5 @@ def _in_order(value: object) -> list[str]:
         pairs = zip(value.values(), value, strict=True) if is_by_name else value.items()
         numbered = {str(number): name for number, name in pairs}
         value = [numbered.get(str(index)) for index in range(len(value))]
-    is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
-    return [str(name) for name in value] if is_names else []
+    names = value if isinstance(value, list | tuple) else []
+    return [str(name) for name in names] if all(isinstance(name, str) for name in names) else []

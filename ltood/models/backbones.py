@@ -72,17 +72,14 @@ def canonical_name(name: str) -> str:
     """
     name = name.strip()
     folder = Path(name).expanduser()
-    if (folder / "config.json").is_file() and ("/" in name or not _is_plain_name(name.lower())):
+    is_plain = "/" not in name and (name.lower() in (*NETWORKS, *_registered) or timm.is_model(name.lower()))
+    if (folder / "config.json").is_file() and not is_plain:
         return str(folder.resolve())
     if name.lower().startswith(TORCHVISION):
         model, dot, weights = name.partition(".")
         return model.lower() + dot + weights.upper()
     name = re.sub(r"(?i)^(hf[-_]hub:|hf:)?(timm[:/])?", "", name)
     return name if "/" in name else name.lower()
-
-
-def _is_plain_name(name: str) -> bool:
-    return name in NETWORKS or name in _registered or timm.is_model(name)
 
 
 def is_on_hub(name: str) -> bool:
@@ -189,9 +186,7 @@ def timm_model_args(config: Arguments) -> Arguments:
     return {k: v for k, v in (config.get("model_args") or {}).items() if k not in ("num_classes", "img_size")}
 
 
-def create_timm(
-    name: str, size: int | None, pretrained: bool, source: str | None = None, /, **options: object
-) -> nn.Module:
+def create_timm(name: str, size: int | None, pretrained: bool, source: str | None = None, /, **options: Any) -> Any:
     """Build a timm model. `source` is the folder or Hub model that has its weights, if they are not timm's own."""
     if not is_timms(name):
         raise unknown("timm model", name, timm.list_models(), show_all=False)
@@ -259,9 +254,10 @@ def _keep_resolution(model: nn.Module, name: str) -> None:
     if isinstance(model, timm.models.ResNet):
         stem = model.conv1
         if isinstance(stem, nn.Conv2d):
-            stem = model.conv1 = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)
+            stem = nn.Conv2d(3, stem.out_channels, 3, 1, 1, bias=False)
+            model.add_module("conv1", stem)
             nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
-        model.maxpool = nn.Identity()
+        _set_max_pool(model, name, False)
     if not isinstance(stem, nn.Module):
         raise InputError(f"'{name}' has no CIFAR form; set model.stem to default")
     for module in stem.modules():

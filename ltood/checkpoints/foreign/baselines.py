@@ -8,15 +8,7 @@ import torch
 
 from ltood.checkpoints.foreign.families import M2M_MARKER, Recognised
 from ltood.checkpoints.foreign.last_layer import read_last_layer
-from ltood.checkpoints.foreign.reading import (
-    COMMON,
-    Basis,
-    LoadOptions,
-    Reading,
-    assemble,
-    load_backbone,
-    with_provenance,
-)
+from ltood.checkpoints.foreign.reading import COMMON, Basis, LoadOptions, Reading, assemble, load_backbone
 from ltood.checkpoints.state import Located, State
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require
@@ -120,7 +112,7 @@ def read_baseline(located: Located, network: Recognised, name: str, asked: LoadO
 
     stock = _preprocessing(name, network, architecture.num_classes)
     classifier = assemble(backbone, architecture, layer, (stock or Preprocessing(32)).changed(asked.overrides))
-    with_provenance(classifier, own_detector=layout.own_detector)
+    classifier.provenance = replace(classifier.provenance, own_detector=layout.own_detector)
     is_certain = asked.format is not None or layout.marker is not None
     basis = Basis.NONE if stock is None else Basis.FORMAT if is_certain else Basis.GUESS
     method = network.name if name == PLAIN else name

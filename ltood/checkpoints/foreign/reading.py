@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
 
 from torch import nn
 
@@ -109,9 +108,3 @@ def assemble(
     classifier = Classifier.around(backbone, architecture, preprocessing)
     load_exactly(classifier.head.linear, {"weight": layer.weight, "bias": layer.bias})
     return classifier.eval()
-
-
-def with_provenance(classifier: Classifier, **values: Any) -> Classifier:
-    """Change fields of a model's provenance, and return the model."""
-    classifier.provenance = replace(classifier.provenance, **values)
-    return classifier
