@@ -17,6 +17,7 @@ nav:
           - Evaluating a checkpoint: checkpoints.md
           - Studies: studies.md
           - Reports and W&B: reports.md
+          - The two papers: papers.md
           - GPUs, clusters and Docker: clusters.md
       - For your own images:
           - Train, predict, export: your-images.md
