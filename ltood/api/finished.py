@@ -41,8 +41,8 @@ class Run:
 
     def _table(self) -> Table:
         [group] = compare([RunFolder(self.path)])[0].groups
-        table = ranking.detector_table(group) or ranking.estimate_table(group) or decisions.keep_table(group.first)
-        return ranking.with_notices(table, [group])
+        table = ranking.detector_table(group) or ranking.estimate_table(group)
+        return table or ranking.explained(decisions.keep_table(group.first), [group])
 
     @property
     def results(self) -> Results:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, get_args
 
 from ltood import files
 from ltood.api.hints import SEVERAL, StrPath, as_paths
-from ltood.errors import require, unknown
+from ltood.errors import require
 
 Paper = Literal["cifar10_lt", "cifar100_lt", "imagenet100_lt"]
 Format = Literal["pdf", "svg", "png"]
@@ -63,13 +63,11 @@ def report(
         The report's path.
     """
     from ltood.reporting.grouping.comparison import compare, presented
-    from ltood.reporting.grouping.paper import paper_rows
-    from ltood.reporting.grouping.presentation import Presentation
+    from ltood.reporting.grouping.presentation import Presentation, paper_rows, require_known
     from ltood.reporting.grouping.runs import find_folders
     from ltood.reporting.outputs.export import exported_files, require_own
     from ltood.reporting.outputs.html import write_report
     from ltood.reporting.outputs.terminal import print_comparisons
-    from ltood.reporting.tables.methods import COLUMNS
     from ltood.run.folder import RunFolder
 
     path = Path(output).expanduser()
@@ -81,25 +79,14 @@ def report(
     if owner.is_finished and path.resolve() == owner.report_file:
         is_alone = {folder.path.resolve() for folder in folders} == {owner.path}
         require(is_alone, f"{path} is the report of the run in {owner}, so it stays. Choose another --output.")
-    sets = [
-        name
-        for one in folders
-        for record in one.results["detectors"].values()
-        for name in (*record["sets"], *record["ood_groups"])
-    ]
-    shown = Presentation(
-        score=score,
-        columns=_among("column", columns, [*COLUMNS, *sets]),
-        metrics=_among("metric", metrics, get_args(Metric)),
-        order=_listed(order),
-        names=_mapping(names),
-        digits=digits,
-        deviations=deviations,
-        baseline=baseline,
-        paper=paper_rows(*_among("table of the paper", paper, get_args(Paper))) if paper else (),
-    )
+    require_known("metric", _listed(metrics), get_args(Metric))
+    require_known("table of the paper", [paper], get_args(Paper))
+    require_known("format", [figures], get_args(Format))
+    lists = (_listed(columns), _listed(metrics), _listed(order))
+    rows = paper_rows(paper) if paper else ()
+    shown = Presentation(score, *lists, _mapping(names), digits, deviations, baseline, rows)
     comparisons = presented(compare(folders), shown)
-    exported = exported_files(comparisons, *_among("format", figures, get_args(Format))) if export else {}
+    exported = exported_files(comparisons, figures) if export else {}
     targets = {Path(export or "").expanduser() / name: content for name, content in exported.items()}
     require_own(targets)
     write_report(comparisons, path)
@@ -119,14 +106,6 @@ def report(
 
 def _listed(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(dict.fromkeys(given))
-
-
-def _among(kind: str, given: str | Sequence[str], known: Sequence[str]) -> list[str]:
-    """Return one name or several as a list, and refuse any that is not known."""
-    for name in _listed(given):
-        if name not in known:
-            raise unknown(kind, name, dict.fromkeys(known))
-    return _listed(given)
 
 
 def _mapping(names: Mapping[str, str] | Sequence[str]) -> dict[str, str]:

@@ -15,10 +15,9 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from ltood.api.report import report
 from ltood.errors import InputError
 from ltood.reporting.figures.cost import cost_charts
-from ltood.reporting.figures.geometry import geometry_charts, model_charts
+from ltood.reporting.figures.models import geometry_charts, model_charts
 from ltood.reporting.grouping.comparison import compare, presented
-from ltood.reporting.grouping.paper import paper_rows
-from ltood.reporting.grouping.presentation import Presentation
+from ltood.reporting.grouping.presentation import Presentation, paper_rows
 from ltood.reporting.tables import flat, methods, ranking
 from tests.reporting.folders import SIX_SETS, made, stored
 from tests.support import ltood_in_process

@@ -11,9 +11,9 @@ from sklearn.metrics import roc_curve
 from ltood.api.finished import Run
 from ltood.metrics.thresholds import Scores
 from ltood.reporting.figures.cost import cost_charts, pareto_front
-from ltood.reporting.figures.one_run import mean_roc
+from ltood.reporting.figures.models import mean_roc
 from ltood.reporting.grouping.comparison import compare
-from ltood.reporting.grouping.paper import paper_rows
+from ltood.reporting.grouping.presentation import paper_rows
 from ltood.reporting.outputs import export
 from ltood.reporting.publish import publish
 from ltood.reporting.tables import decisions, ranking
@@ -83,7 +83,7 @@ def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measuremen
     for view in (out, folder.report_file.read_text()):
         for said in ("Estimated AUROC", "87.1", "4.3", "99.3", "It has the best estimate.", "BatchNorm fits"):
             assert said in view
-        for said in ("There is no test set", "by construction", "no OOD set", "36.0 s", "1,200 training images"):
+        for said in ("There is no test set", "by construction", "no OOD set", "36.0", "1,200 training images"):
             assert said in view
         assert "FPR95" not in view and "None" not in view and "LES is" not in view
     assert ltood_in_process("report", folder, "--output", tmp_path / "r.html", "--export", tmp_path / "ex") == 0
@@ -203,7 +203,7 @@ def test_the_page_works_in_a_browser(report):
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.locator(".charts img").count() == 9 and page.locator(".gallery img").count() > 4
         assert HOSTILE in page.locator("table").first.inner_text()
-        assert "not measured here" in page.locator("section").last.inner_text()
+        assert "PC-ERM‡" in page.locator("table").first.inner_text()
         for width in (1366, 375):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -86,7 +86,7 @@ def test_a_failure_at_any_point_loses_no_run(broken, tmp_path, monkeypatch, caps
     def fail(*args, **options):
         raise RuntimeError(f"refused {KEY}")
 
-    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.models.model_charts", lambda run: [])
     with monkeypatch.context() as patch:
         patch.setattr(wandb if broken == "init" else wandb.Run, broken, fail)
         assert ltood_in_process("train", *TINY, "--wandb.mode", "offline", "--output", tmp_path) == 0

@@ -57,7 +57,7 @@ def test_the_printed_command_uploads_offline_attempts_as_one_whole_run(server, t
 
 
 def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no_report, monkeypatch):
-    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda run: [])
+    monkeypatch.setattr("ltood.reporting.figures.models.model_charts", lambda run: [])
     folder = made(
         tmp_path,
         verdict="Nothing separates.",
@@ -83,7 +83,7 @@ def test_a_finished_run_is_logged_with_its_words_and_tables(server, tmp_path, no
 
 
 def test_ablations_get_the_reports_row_names_and_never_share_a_curve(server, tmp_path, no_report, monkeypatch):
-    monkeypatch.setattr("ltood.reporting.figures.geometry.model_charts", lambda group: [])
+    monkeypatch.setattr("ltood.reporting.figures.models.model_charts", lambda group: [])
     monkeypatch.setattr("ltood.reporting.figures.cost.cost_charts", lambda comparison: [])
     keys = ["model.tau", "trainer.max_epochs"]
     study = [(0.5, 1, keys), (0.5, 9, keys), (1.0, 9, keys), (0.1, 9, []), (0.2, 9, [])]

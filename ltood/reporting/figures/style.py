@@ -55,11 +55,6 @@ def new_axes(x: str, y: str, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Fi
     return figure, figure.add_subplot(xlabel=x, ylabel=y)
 
 
-def legend_above(axes: Axes) -> None:
-    """Put the legend in one line over the axes, where it covers no point."""
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, columnspacing=1, handlelength=1)
-
-
 def log_scale(axes: Axes, which: str, decades: float = 3) -> None:
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")

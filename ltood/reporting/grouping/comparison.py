@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ltood.errors import require, unknown
+from ltood.errors import require
 from ltood.provenance import Progress
 from ltood.reporting.grouping import naming
-from ltood.reporting.grouping.presentation import DEFAULT, OWN, Presentation
+from ltood.reporting.grouping.presentation import COLUMNS, DEFAULT, OWN, Presentation, require_known
 from ltood.reporting.grouping.runs import MEAN, EvaluatedModel, Part, evaluated_models, name_detectors
 from ltood.results import DataRecord, device_hours, stopped_early
 from ltood.run.folder import RunFolder
@@ -67,7 +67,7 @@ class SeedGroup:
     def auroc(self, score: str | None) -> Spread | None:
         """Return the mean AUROC of `score`, or without one that of the best of the paper's six."""
         if score is None:
-            return self.over_seeds(lambda model: model.best_auroc)
+            return self.over_seeds(lambda model: model.best["auroc"] if model.best else None)
         detectors = self.scored_by(score)
         return self.over_seeds(lambda model: model.figure(detectors.get(model), "auroc"))
 
@@ -83,8 +83,9 @@ class SeedGroup:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Everything that was evaluated on the same images."""
+    """Everything that was evaluated on the same images, under a name that no other collection of images has."""
 
+    name: str
     data: DataRecord
     groups: list[SeedGroup]
     shown: Presentation = field(default_factory=Presentation)
@@ -109,12 +110,16 @@ def compare(folders: Sequence[RunFolder]) -> list[Comparison]:
     for name, folder, data in zip(naming.folder_names(list(by_path)), by_path.values(), described, strict=True):
         by_data[successors.get(data["id"], data["id"])][name] = folder
     detector_names = name_detectors(by_path.values())
+    records = [next(data for data in described if data["id"] == data_id) for data_id in by_data]
+    names = naming.with_differences(
+        [(one["name"],) for one in records], [{"imbalance": imbalance(one)} for one in records]
+    )
+    names = naming.with_differences(names, [{"data": one["id"]} for one in records])
     comparisons = []
-    for data_id, named in by_data.items():
-        data = next(data for data in described if data["id"] == data_id)
+    for data_name, data, named in zip(map(naming.spell, names), records, by_data.values(), strict=True):
         seeds = _seeds(list(evaluated_models(named, detector_names)))
         seeds.sort(key=lambda models: not models[0].uses_outliers)  # as the HPM paper orders them
-        comparisons.append(Comparison(data, list(map(SeedGroup, _names(seeds), seeds))))
+        comparisons.append(Comparison(data_name, data, list(map(SeedGroup, _names(seeds), seeds))))
     return comparisons
 
 
@@ -124,16 +129,16 @@ def presented(comparisons: Sequence[Comparison], shown: Presentation) -> list[Co
     rows = [name for group in groups for name in (group.name, group.first.results["method"])]
     entries = [pair for group in groups for model in group.models for pair in model.detectors.items()]
     detectors = [name for own, entry in entries for name in (own, entry.label)]
-    others = [part.name for _, entry in entries for part in entry.rows] + [one.data["name"] for one in comparisons]
-    others += [name for group in groups for name in group.first.shifted]
-    for kind, given, known in (
-        ("score", [shown.score], [OWN, DEFAULT, *detectors]),
-        ("row", [*shown.order, shown.baseline], rows),
-        ("name to replace", list(shown.names), rows + detectors + others),
-    ):
-        for name in given:
-            if name is not None and name not in known:
-                raise unknown(kind, name, dict.fromkeys(known))
+    sets = [part.name for _, entry in entries for part in entry.rows if part.kind in ("sets", "ood_groups")]
+    others = [
+        *sets,
+        *(one.data["name"] for one in comparisons),
+        *(name for one in groups for name in one.first.shifted),
+    ]
+    require_known("score", [shown.score], [OWN, DEFAULT, *detectors])
+    require_known("row", [*shown.order, shown.baseline], rows)
+    require_known("name to replace", shown.names, rows + detectors + others)
+    require_known("column", shown.columns, [*COLUMNS, *sets])
     return [_presented(comparison, shown) for comparison in comparisons]
 
 
@@ -148,7 +153,14 @@ def _presented(comparison: Comparison, shown: Presentation) -> Comparison:
     require(uses == 1, f"--names would call several rows '{name}'")
     baselines = called(shown.baseline)
     require(len(baselines) < 2, f"--baseline is one row. Choose among: {'; '.join(one.name for one in baselines)}")
-    return Comparison(comparison.data, list(renamed.values()), shown, renamed[baselines[0]] if baselines else None)
+    baseline = renamed[baselines[0]] if baselines else None
+    return Comparison(shown.display(comparison.name), comparison.data, list(renamed.values()), shown, baseline)
+
+
+def imbalance(data: DataRecord) -> str:
+    """Write the size of the largest class over that of the smallest."""
+    counts = [count for count in data["class_counts"] if count]
+    return f"{round(max(counts) / min(counts), 1):g}"
 
 
 def stop_phrase(progress: Progress | None) -> str | None:

@@ -11,9 +11,8 @@ from ltood.errors import require
 from ltood.metrics.thresholds import Scores
 from ltood.provenance import Cost
 from ltood.reporting.grouping import naming
-from ltood.reporting.grouping.paper import PAPER_SIX
 from ltood.reporting.grouping.presentation import DEFAULT, OWN
-from ltood.results import Best, DetectorResults, Results, device_hours, les
+from ltood.results import PAPER_SIX, Best, DetectorResults, Results, device_hours, les
 from ltood.run.folder import RunFolder
 from ltood.runtime.progress import note
 
@@ -165,12 +164,8 @@ class EvaluatedModel:
         return max(found, key=lambda best: best["auroc"]) if found and self.failed.isdisjoint(PAPER_SIX) else None
 
     @property
-    def best_auroc(self) -> float | None:
-        return self.best["auroc"] if self.best else None
-
-    @property
     def les(self) -> float | None:
-        return les(self.best_auroc, self.cost)
+        return les(self.best["auroc"], self.cost) if self.best else None
 
     def detector_for(self, score: str) -> str | None:
         """Return the name of the detector that `own`, `default` or a name stands for, if the model has it."""

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from ltood import files
 from ltood.reporting.figures.cost import cost_charts
-from ltood.reporting.figures.geometry import geometry_charts, model_charts
+from ltood.reporting.figures.models import geometry_charts, model_charts
 from ltood.reporting.figures.style import Chart, render
 from ltood.reporting.grouping.comparison import Comparison
 from ltood.reporting.grouping.naming import numbered
@@ -51,26 +51,23 @@ def _slug(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name).strip("_")[:60]
 
 
-def _contents(comparison: Comparison, data_name: str) -> Iterator[tuple[str, Table | Chart | None]]:
+def _contents(comparison: Comparison) -> Iterator[tuple[str, Table | Chart | None]]:
     """Yield the tables and charts of one collection of images, each with its file's name."""
     groups = comparison.groups
-    yield "table", ranking.study_table([comparison], comparison.shown.paper)
-    yield "methods", methods.methods_table(comparison, data_name)
+    yield "table", ranking.study_table([comparison])
+    yield "methods", methods.methods_table(comparison)
     yield "differences", methods.difference_table(comparison)
-    yield "covariances", (table := ranking.spectrum_table(comparison)) and ranking.with_notices(table, groups)
-    yield from numbered("curves", [ranking.with_notices(one, groups) for one in curve_tables(comparison)]).items()
+    yield "covariances", ranking.spectrum_table(comparison)
+    yield from numbered("curves", [ranking.explained(one, groups) for one in curve_tables(comparison)]).items()
     yield from numbered("cost", cost_charts(comparison)).items()
     yield from ((chart.key, chart) for chart in geometry_charts(groups))
     for place, group in enumerate(progress(groups, "Exporting"), 1):
         own = f"{place:02}-{_slug(group.name)}"
-        tables = {
-            "detectors": ranking.detector_table(group),
-            "sets": methods.sets_table(group, comparison.shown),
-            "estimates": ranking.estimate_table(group),
-            "keep": decisions.keep_table(group.first),
-            "classes": decisions.class_table(group.first),
-        }
-        yield from ((f"{own}/{name}", ranking.with_notices(table, [group])) for name, table in tables.items() if table)
+        yield f"{own}/detectors", ranking.detector_table(group)
+        yield f"{own}/sets", methods.sets_table(group, comparison.shown)
+        yield f"{own}/estimates", ranking.estimate_table(group)
+        yield f"{own}/keep", ranking.explained(decisions.keep_table(group.first), [group])
+        yield f"{own}/classes", ranking.explained(decisions.class_table(group.first), [group])
         yield from ((f"{own}/{chart.key}", chart) for chart in model_charts(group))
 
 
@@ -82,11 +79,11 @@ def exported_files(comparisons: Sequence[Comparison], kind: str) -> dict[str, st
     found: dict[str, str | bytes] = {"table.csv": csv_text([line for one in comparisons for line in records(one)])}
     tables = defaultdict(list)
     if len(comparisons) > 1:
-        tables["table"].append((ranking.study_table(comparisons, comparisons[0].shown.paper), "table"))
-    for one, data_name in zip(comparisons, ranking.data_names(comparisons), strict=True):
+        tables["table"].append((ranking.study_table(comparisons), "table"))
+    for one in comparisons:
         folder = f"{_slug(one.data['name'])}-{_slug(one.data['id'])}/" if len(comparisons) > 1 else ""
         found[f"{folder}table.csv"] = csv_text(records(one))
-        for name, content in _contents(one, data_name):
+        for name, content in _contents(one):
             if isinstance(content, Table):
                 shared = [name] if name in ("methods", "differences") else []
                 for path in {folder + name, *shared}:

@@ -20,7 +20,7 @@ def render_page(template_name: str, **values: object) -> str:
 
 def write_report(comparisons: list[Comparison], path: Path) -> None:
     """Write the report. Its template says which tables and charts it has, and in which order."""
-    from ltood.reporting.figures import cost, geometry, style  # matplotlib is slow to import
+    from ltood.reporting.figures import cost, models, style  # matplotlib is slow to import
 
     page = render_page(
         "report.html",
@@ -31,7 +31,7 @@ def write_report(comparisons: list[Comparison], path: Path) -> None:
         sentences=sentences,
         curve_tables=curves.curve_tables,
         cost_charts=cost.cost_charts,
-        model_charts=geometry.model_charts,
+        model_charts=models.model_charts,
         svg=lambda chart: base64.b64encode(style.render(chart, "svg")).decode(),
         progress=progress,
     )

@@ -2,13 +2,15 @@
 
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from tabulate import tabulate
 
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup
+from ltood.reporting.grouping.presentation import Presentation
 from ltood.reporting.tables import decisions, methods, ranking, sentences
-from ltood.reporting.tables.cells import Cell, Column, Table, column, ranked
+from ltood.reporting.tables.cells import Cell, Column, Table
 from ltood.reporting.tables.curves import curve_tables
 from ltood.results import OperatingPoint
 from ltood.run.folder import RunFolder
@@ -37,10 +39,6 @@ def _width(text: str) -> int:
     return max(map(len, text.splitlines()))
 
 
-def _fits(table: Table) -> bool:
-    return _width(_block(table.columns)) <= WIDTH
-
-
 def as_text(table: Table, bold: bool = False) -> str:
     """Lay a table out, in several blocks of columns if it is too wide for one."""
     blocks = []
@@ -63,28 +61,26 @@ def _print(groups: Sequence[SeedGroup], tables: Iterable[Table | None], lines: I
     print("", *lines, *(f"Note: {note}" for note in notes), sep="\n")
 
 
-def _one_table(group: SeedGroup) -> Table | None:
-    """Return the fullest table of a model's detectors that fits in one block."""
-    for kinds in (
-        ["others", "ood_groups", "sets", "shots"],
-        ["ood_groups", "sets", "shots"],
-        ["ood_groups", "shots"],
-        ["ood_groups"],
-        [],
-    ):
-        if (table := ranking.detector_table(group, kinds)) and _fits(table):
-            break
-    return table or ranking.estimate_table(group)
+def _narrowed(table: Table, *dispensable: Collection[str]) -> Table:
+    """Drop the columns with these titles, one collection after the other, until the table fits in one block."""
+    for titles in dispensable:
+        if _width(_block(table.columns)) > WIDTH:
+            table.columns = [one for one in table.columns if one.title.value not in titles]
+    return table
 
 
 def print_run(group: SeedGroup, verbose: bool = False) -> None:
     """Print one table and the headline figures, as `train` and `evaluate` end, or with `verbose` all of the tables."""
     model = group.first
-    tables = [_one_table(group)]
-    lines = [f"{title}: {Cell(value, remark=remark)}" for title, value, remark in sentences.headlines(group)]
-    if verbose:
-        tables = [ranking.detector_table(group), ranking.estimate_table(group), *decisions.threshold_tables(model)]
-        lines += filter(None, [model.results["default_reason"], sentences.cost(model)])
+    measured, estimated = ranking.detector_table(group), ranking.estimate_table(group)
+    lines = [f"{title}: {figure}" for title, figure in sentences.headlines(group)]
+    if not verbose:
+        shots = [f"{name}-shot" for name in model.default.scores.groups]
+        dispensable = (["FPR95-ID", "OSCR", "AURC"], model.default.record["sets"], shots)
+        tables = [_narrowed(measured, *dispensable) if measured else estimated]
+    else:
+        tables = [measured, estimated, *decisions.threshold_tables(model)]
+        lines += filter(None, [model.results["default_reason"], sentences.cost(group)])
         lines += sentences.once([group], sentences.choices)
     _print([group], tables, lines + sentences.once([group], sentences.skipped), verbose)
 
@@ -99,29 +95,13 @@ def print_comparisons(comparisons: Sequence[Comparison], verbose: bool = False) 
         curves = [table for comparison in comparisons for table in curve_tables(comparison)]
         _print(groups, [ranking.study_table(comparisons), *curves, *differences], [], verbose)
     else:
-        _print(groups, [_overview(comparisons), *differences], sentences.timing(groups), verbose)
+        _print(groups, [*map(_overview, comparisons), *differences], sentences.timing(groups), verbose)
 
 
-def _overview(comparisons: Sequence[Comparison]) -> Table:
-    names = ranking.data_names(comparisons)
-    data = [name for name, comparison in zip(names, comparisons, strict=True) for _ in comparison.groups]
-    lines = [line for comparison in comparisons for line in methods.method_lines(comparison)]
-    groups = [line.group for line in lines]
-    rows = [group.name + (f" on {name}" if len(names) > 1 else "") for group, name in zip(groups, data, strict=True)]
-    columns = [
-        column("Model", rows),
-        column("Seeds", [str(len(group.models)) for group in groups]),
-        column("Score", [line.score(comparisons[0].shown) for line in lines]),
-        column("AUROC", ranked([line.figure("auroc") for line in lines], data)),
-        column(
-            "Estimated", [None if line.figure("auroc") else line.figure("estimate/auroc") for line in lines], 1, "AUROC"
-        ),
-        column("FPR95", ranked([line.figure("fpr95") for line in lines], data, lowest=True)),
-        column("Accuracy", ranked([group.accuracy() for group in groups], data)),
-        column("Seconds", map(sentences.seconds, groups)),
-        column("LES", [group.les.mean if group.les else None for group in groups]),
-    ]
-    return Table(f"The models on {sentences.listed(names)}, in percent. LES is from the best of six scores.", columns)
+def _overview(comparison: Comparison) -> Table:
+    brief = Presentation(comparison.shown.score, ("score", "mean", "accuracy", "cost"), ("auroc", "fpr95"))
+    table = methods.methods_table(replace(comparison, shown=replace(brief, names=comparison.shown.names)))
+    return _narrowed(table, ["Many", "Medium", "Few"], ["Outliers"], ["Hardware"], ["Seconds"])
 
 
 def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoint) -> None:

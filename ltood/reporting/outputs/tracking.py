@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
     from ltood.reporting.figures.style import Chart
 
-__all__ = ["SafeWandbLogger", "Tracking", "has_credentials", "log_report", "log_run", "without_key"]
-
 FINISH_SECONDS = 300  # by itself wandb waits for ever for a server that has gone
 
 
@@ -225,7 +223,7 @@ def _log_to_wandb(
     experiment: "wandb.Run", comparison: Comparison, summary: dict[str, object], varied: Sequence[str]
 ) -> None:
     from ltood.reporting.figures.cost import cost_charts
-    from ltood.reporting.figures.geometry import model_charts
+    from ltood.reporting.figures.models import model_charts
 
     [group] = comparison.groups
     model = group.first

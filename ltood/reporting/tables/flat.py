@@ -22,9 +22,14 @@ def _figures(rows: Mapping[Part, Row]) -> dict[str, float]:
     }
 
 
-def _reliability(model: EvaluatedModel) -> dict[str, float | None]:
-    shifted = {f"shifted/{name}/accuracy": value for name, value in model.shifted.items()}
-    return {"calibration_error": model.results.get("calibration_error"), **shifted}
+def _of_model(model: EvaluatedModel) -> dict[str, float | None]:
+    """Return the figures that do not depend on the detector."""
+    return {
+        **{f"accuracy/{group}": value for group, value in model.results["accuracy"].items()},
+        "accuracy/without_mirror": model.results.get("accuracy_without_mirror", {}).get("all"),
+        "calibration_error": model.results.get("calibration_error"),
+        **{f"shifted/{name}/accuracy": value for name, value in model.shifted.items()},
+    }
 
 
 def records(comparison: Comparison) -> list[dict[str, object]]:
@@ -41,7 +46,6 @@ def records(comparison: Comparison) -> list[dict[str, object]]:
 
 
 def _records(model: EvaluatedModel) -> Iterator[dict[str, object]]:
-    accuracies = model.results["accuracy"]
     for detector, entry in model.detectors.items():
         results = entry.folder.results
         others = {part: row for part, row in entry.rows.items() if part.kind not in ("mean", "sets")}
@@ -67,9 +71,7 @@ def _records(model: EvaluatedModel) -> Iterator[dict[str, object]]:
                     "warnings": _warnings(results),
                     "data_id": None,
                     **row.figures,
-                    **{f"accuracy/{name}": value for name, value in accuracies.items() if name != "all"},
-                    "accuracy/without_mirror": model.results.get("accuracy_without_mirror", {}).get("all"),
-                    **_reliability(model),
+                    **_of_model(model),
                     "device_hours": device_hours(model.cost),
                     "tuned": bool(entry.record["tuning"]),
                     "is_own": detector == model.detector_for(OWN),
@@ -83,7 +85,7 @@ def summary(model: EvaluatedModel) -> dict[str, object]:
     results = model.results
     data = results["data"]
     point = model.default.record["threshold"]
-    flat: dict[str, object] = {**_reliability(model)}
+    flat: dict[str, object] = {**_of_model(model)}
     for detector, entry in model.detectors.items():
         flat |= {f"{detector}/{key}": value for key, value in _figures(entry.rows).items()}
     # The default detector may differ from run to run. Under these keys one panel shows it for all of them.
@@ -91,11 +93,9 @@ def summary(model: EvaluatedModel) -> dict[str, object]:
     flat |= {f"default/{group}/rejected": rate for group, rate in point["id_rejected"].items()}
     flat |= {f"best/{key}": value for key, value in (model.best or {}).items()}
     flat |= {f"cost/{key}": value for key, value in model.cost.items()}
-    flat |= {f"accuracy/{group}": value for group, value in results["accuracy"].items()}
     flat |= {f"data/images/{name}": count for name, count in data["sizes"].items()}
     flat |= {f"progress/{key}": value for key, value in (results["progress"] or {}).items()}
     flat |= {
-        "accuracy/without_mirror": results.get("accuracy_without_mirror", {}).get("all"),
         "les": model.les,
         "cost/device_hours": device_hours(model.cost),
         "default/detector": model.default_detector,

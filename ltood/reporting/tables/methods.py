@@ -8,7 +8,7 @@ import numpy as np
 
 from ltood.metrics import bootstrap
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup, Spread
-from ltood.reporting.grouping.presentation import OWN, Presentation
+from ltood.reporting.grouping.presentation import COLUMNS, OWN, Presentation
 from ltood.reporting.grouping.runs import MEAN, EvaluatedModel, Part
 from ltood.reporting.tables import ranking, sentences
 from ltood.reporting.tables.cells import Cell, Column, Table, cell, column, ranked
@@ -22,15 +22,6 @@ METRICS = {
     "fpr95_id": ("FPR95-ID", "fpr95_id", True),
     "oscr": ("OSCR", "oscr", False),
 }
-_DEFINITIONS = {
-    "AUPR": "AUPR takes OOD as positive.",
-    "FPR95": ranking.FPR95,
-    "FPR95-ID": ranking.FPR95_ID,
-    "ECE": "ECE is the expected calibration error.",
-    "AURC": "AURC is the area under the risk-coverage curve.",
-}
-# What `columns` may name, besides an OOD set or a group of them. The last is shown only if it is asked for.
-COLUMNS = ("score", "sets", "groups", "mean", "full_spectrum", "accuracy", "shifted", "ece", "aurc", "cost", "shots")
 
 
 class Line(NamedTuple):
@@ -44,7 +35,7 @@ class Line(NamedTuple):
 
     def score(self, shown: Presentation) -> str | None:
         """Name the detectors, with a mark on one that was tuned."""
-        names = (ranking.marked(shown.display(name), [one.detectors[name]]) for one, name in self.detectors.items())
+        names = (shown.display(name) + ranking.tuned_mark(name, [one]) for one, name in self.detectors.items())
         return ", ".join(dict.fromkeys(names)) or None
 
 
@@ -72,6 +63,8 @@ def _detection_columns(lines: Sequence[Line], shown: Presentation) -> Iterator[t
         for title, key, is_loss in map(METRICS.__getitem__, shown.metrics):
             cells = ranked([line.figure(key, part) for line in lines], digits=shown.digits, lowest=is_loss)
             yield choices, Column(Cell(title), cells, heading)
+    estimates = [None if line.figure("auroc") else line.figure("estimate/auroc") for line in lines]
+    yield {"mean"}, column("Estimated", estimates, 1, "AUROC")
     yield {"aurc"}, column("AURC", ranked([line.figure("aurc") for line in lines], digits=shown.digits, lowest=True))
 
 
@@ -99,19 +92,12 @@ def _chosen(offered: Sequence[tuple[set[str], Column]], shown: Presentation) -> 
         yield one
 
 
-def _explained(table: Table, groups: Sequence[SeedGroup]) -> Table:
-    """Add the notes that explain the table's marks and metrics."""
-    table.notes = [
-        "The best is bold, and the second best underlined.",
-        *ranking.legend(table, groups),
-        sentences.sizes(groups[0].first),
-        *(text for title, text in _DEFINITIONS.items() if any(one.title.value == title for one in table.columns)),
-        *(sentences.timing(groups) if any(one.heading == "Cost" for one in table.columns) else []),
-    ]
-    return ranking.with_notices(table, groups)
+def _explained(caption: str, columns: list[Column], groups: Sequence[SeedGroup]) -> Table:
+    notes = ["The best is bold, and the second best underlined.", sentences.sizes(groups[0].first)]
+    return ranking.explained(Table(caption, columns, notes), groups)
 
 
-def methods_table(comparison: Comparison, data_name: str = "") -> Table:
+def methods_table(comparison: Comparison) -> Table:
     """Return the methods by OOD sets, with their accuracy and cost, each with the detector that `score` chooses."""
     shown, groups, lines = comparison.shown, comparison.groups, method_lines(comparison)
     offered = [
@@ -126,8 +112,8 @@ def methods_table(comparison: Comparison, data_name: str = "") -> Table:
         known = {("Mean", "AUROC"): auroc, ("Mean", "FPR95"): fpr95, ("Accuracy", "All"): row.accuracy}
         cells = {key: cell(value, min(shown.digits, 2)) for key, value in known.items()}
         ranking.add_paper_row(columns, row, cells | {("Cost", "LES"): cell(row.les)})
-    caption = f"OOD detection and classification on {data_name or shown.display(comparison.data['name'])}, in percent."
-    table = _explained(Table(caption, columns), groups)
+    caption = f"OOD detection and classification on {comparison.name}, in percent."
+    table = _explained(caption, columns, groups)
     if shown.paper:
         table.notes.append(f"The paper's rows are for {shown.display(shown.paper[0].detector_for(shown.score))}.")
     return table
@@ -140,7 +126,7 @@ def sets_table(group: SeedGroup, shown: Presentation) -> Table | None:
         return None
     columns = _chosen(list(_detection_columns(lines, shown)), shown)
     caption = f"The detectors of {group.name} on {shown.display(group.first.results['data']['name'])}, in percent."
-    return _explained(Table(caption, [column("Detector", [line.score(shown) for line in lines]), *columns]), [group])
+    return _explained(caption, [column("Detector", [line.score(shown) for line in lines]), *columns], [group])
 
 
 def difference_table(comparison: Comparison) -> Table | None:
@@ -166,9 +152,7 @@ def difference_table(comparison: Comparison) -> Table | None:
         f"The baseline has {sentences.counted(len(baseline.group.models), 'seed')}. One seed gives no interval, and "
         "two give a wide one.",
     ]
-    table = Table(caption, columns, notes)
-    table.notes += ranking.legend(table, [])
-    return ranking.with_notices(table, comparison.groups)
+    return ranking.explained(Table(caption, columns, notes), comparison.groups)
 
 
 def _auroc_gains(others: Sequence[Line], baseline: Line) -> list[bootstrap.Gain | None]:

@@ -7,15 +7,24 @@ from typing import Any
 
 from ltood.metrics import bootstrap
 from ltood.reporting.grouping import naming
-from ltood.reporting.grouping.comparison import Comparison, SeedGroup
-from ltood.reporting.grouping.paper import PaperRow
-from ltood.reporting.grouping.runs import MEAN, DetectorEntry, EvaluatedModel, Part
+from ltood.reporting.grouping.comparison import Comparison, SeedGroup, imbalance
+from ltood.reporting.grouping.presentation import PaperRow
+from ltood.reporting.grouping.runs import MEAN, EvaluatedModel, Part
 from ltood.reporting.tables import sentences
 from ltood.reporting.tables.cells import MISSING, Cell, Column, Table, cell, column, ranked, show
-from ltood.results import DataRecord, stopped_early
+from ltood.results import stopped_early
 
-FPR95 = "FPR95 is the share of ID images rejected when 95% of OOD is caught."
-FPR95_ID = "FPR95-ID is the share of OOD accepted when 95% of ID is kept."
+# The note that a table gets for a column of this title.
+_DEFINITIONS = {
+    "AUPR": "AUPR takes OOD as positive.",
+    "FPR95": "FPR95 is the share of ID images rejected when 95% of OOD is caught.",
+    "FPR95-ID": "FPR95-ID is the share of OOD accepted when 95% of ID is kept.",
+    "OSCR": "OSCR is like AUROC, but an accepted ID image counts only if its class is right.",
+    "AURC": "AURC is the area under the risk-coverage curve.",
+    "ECE": "ECE is the expected calibration error.",
+    "Full": "Full spectrum is the AUROC with the shifted images on the ID side.",
+    "Imbalance": "Imbalance is the largest class over the smallest. Only rows on the same data are ranked.",
+}
 TUNED, QUOTED = "†", "‡"
 _ESTIMATES = {
     "classes left out": "Some known classes were left out in turn to play the unknown, and the spread is the standard "
@@ -24,27 +33,27 @@ _ESTIMATES = {
 }
 
 
-def with_notices(table: Table, groups: Sequence[SeedGroup]) -> Table:
-    """Add the verdicts and cautions of a table's runs, which it needs wherever it stands on its own."""
-    cautions = [*sentences.once(groups, sentences.cautions), *sentences.merges(groups)]
-    return replace(table, verdicts=sentences.once(groups, sentences.verdicts), cautions=cautions)
-
-
-def marked(name: str, entries: Iterable[DetectorEntry]) -> str:
-    """Mark a detector's name if its parameters were tuned."""
-    return name + TUNED * any(entry.record["tuning"] for entry in entries)
-
-
-def legend(table: Table, groups: Sequence[SeedGroup]) -> Iterator[str]:
-    """Explain the signs that a table has."""
+def explained(table: Table, groups: Sequence[SeedGroup]) -> Table:
+    """Explain a table's metrics, signs and costs in its notes, and add the verdicts and cautions of its runs."""
+    titles = {one.title.value for one in table.columns}
     text = "".join(str(one) for row in [table.header, *table.rows] for one in row)
-    if any(len(group.models) > 1 for group in groups):
-        seeds = sorted({len(group.models) for group in groups})
-        yield f"Figures are means over {' or '.join(map(str, seeds))} seeds, and ± is the standard deviation."
-    if TUNED in text:
-        yield f"{TUNED} Tuned on validation data."
-    if QUOTED in text:
-        yield f"{QUOTED} As printed by Peng, Chen and Gu (arXiv 2605.17799), on their data and hardware; not ranked."
+    seeds = " or ".join(map(str, sorted({len(group.models) for group in groups})))
+    signs = {
+        "±": f"Figures are means over {seeds} seeds, and ± is the standard deviation.",
+        TUNED: f"{TUNED} Tuned on validation data.",
+        QUOTED: f"{QUOTED} As printed by Peng, Chen and Gu (arXiv 2605.17799), on their data and hardware; not ranked.",
+    }
+    table.notes += [note for title, note in _DEFINITIONS.items() if title in titles]
+    table.notes += [note for sign, note in signs.items() if sign in text]
+    table.notes += sentences.timing(groups) if "Seconds" in titles else []
+    table.verdicts = sentences.once(groups, sentences.verdicts)
+    table.cautions = [*sentences.once(groups, sentences.cautions), *sentences.merges(groups)]
+    return table
+
+
+def tuned_mark(name: str, models: Iterable[EvaluatedModel]) -> str:
+    """Return the mark that follows a detector's name if its parameters were tuned for one of the models."""
+    return TUNED * any(model.detectors[name].record["tuning"] for model in models if name in model.detectors)
 
 
 def add_paper_row(columns: Sequence[Column], row: PaperRow, cells: Mapping[tuple[str, str], Cell]) -> None:
@@ -54,63 +63,35 @@ def add_paper_row(columns: Sequence[Column], row: PaperRow, cells: Mapping[tuple
         one.cells.append(cells.get((one.heading, one.title.value), Cell(MISSING)))
 
 
-def study_table(comparisons: Sequence[Comparison], paper: Sequence[PaperRow] = ()) -> Table:
+def study_table(comparisons: Sequence[Comparison]) -> Table:
     """Return the HPM paper's table of models by detectors. Several collections of images get columns that name them."""
+    shown = comparisons[0].shown
     groups = [group for comparison in comparisons for group in comparison.groups]
-    names = data_names(comparisons)
-    data = [name for name, comparison in zip(names, comparisons, strict=True) for _ in comparison.groups]
+    data = [comparison.name for comparison in comparisons for _ in comparison.groups]
     columns = list(_model_columns(groups))
-    notes = [sentences.sizes(comparison.groups[0].first) for comparison in comparisons]
+    notes = [f"{one.name}: " * (len(comparisons) > 1) + sentences.sizes(one.groups[0].first) for one in comparisons]
     if len(comparisons) > 1:
-        imbalances = [_imbalance(comparison.data) for comparison in comparisons for _ in comparison.groups]
+        imbalances = [imbalance(comparison.data) for comparison in comparisons for _ in comparison.groups]
         columns[1:1] = [column("Data", data), column("Imbalance", imbalances)]
-        notes = [f"{name}: {sizes}" for name, sizes in zip(names, notes, strict=True)]
-        notes.append("Imbalance is the largest class over the smallest. Only rows on the same data are ranked.")
-    detectors = list(dict.fromkeys(name for group in groups for name in group.detectors))
-    by_group = [list(_detector_cells(group, detectors)) for group in groups]
     models = [model for group in groups for model in group.models]
-    titles = {
-        name: marked(
-            comparisons[0].shown.display(name), [one.detectors[name] for one in models if name in one.detectors]
-        )
-        for name in detectors
-    }
-    columns += [column(titles[name], cells) for name, *cells in zip(detectors, *by_group, strict=True)]
-    columns += [
-        column("Accuracy", ranked([group.accuracy() for group in groups], data)),
-        *cost_columns(groups, data),
-    ]
-    if any(group.figure(name, "auroc") for group in groups for name in group.detectors):
-        notes.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {FPR95}")
+    titles = {name: shown.display(name) + tuned_mark(name, models) for model in models for name in model.detectors}
+    by_group = [_detector_cells(group, list(titles)) for group in groups]
+    columns += [column(title, cells) for title, *cells in zip(titles.values(), *by_group, strict=True)]
+    columns += [column("Accuracy", ranked([group.accuracy() for group in groups], data)), *cost_columns(groups, data)]
+    if any(model.default.record["sets"] for model in models):
+        notes.append(f"Each detector has its mean AUROC / FPR95 over the OOD sets. {_DEFINITIONS['FPR95']}")
         notes.append("Marked: each model's two best detectors, and the two best accuracies and LES.")
-    for row in paper:
-        cells = {("", titles.get(name, name)): _pair(*figures) for name, figures in row.cells.items()}
+    for row in shown.paper:
+        cells = {("", titles.get(name, name)): Cell(show(auroc), show(fpr)) for name, (auroc, fpr) in row.cells.items()}
         add_paper_row(columns, row, cells | {("", "Accuracy"): cell(row.accuracy), ("", "LES"): cell(row.les)})
-    table = Table(f"Models by detectors on {sentences.listed(names)}, in percent.", columns, notes)
-    table.naming += len(comparisons) > 1
-    table.notes += [*legend(table, groups), *sentences.timing(groups)]
-    return with_notices(table, groups)
-
-
-def _imbalance(data: DataRecord) -> str:
-    counts = [count for count in data["class_counts"] if count]
-    return f"{round(max(counts) / min(counts), 1):g}"
-
-
-def data_names(comparisons: Sequence[Comparison]) -> list[str]:
-    """Give each collection of images a name that no other has."""
-    names: list[naming.Name] = [(one.shown.display(one.data["name"]),) for one in comparisons]
-    names = naming.with_differences(names, [{"imbalance": _imbalance(one.data)} for one in comparisons])
-    names = naming.with_differences(names, [{"data": one.data["id"]} for one in comparisons])
-    return [naming.spell(name) for name in names]
+    caption = f"Models by detectors on {sentences.listed(one.name for one in comparisons)}, in percent."
+    return explained(Table(caption, columns, notes, naming=min(len(comparisons), 2)), groups)
 
 
 def outliers_column(groups: Sequence[SeedGroup]) -> Column:
     """Say which rows were trained with auxiliary outliers. The column is empty if none was."""
-    exposures = [group.first.uses_outliers for group in groups]
-    return column(
-        "Outliers", [("yes" if one else "no") if any(exposures) and one is not None else None for one in exposures]
-    )
+    answers = [{True: "yes", False: "no", None: None}[group.first.uses_outliers] for group in groups]
+    return column("Outliers", answers if "yes" in answers else [None] * len(groups))
 
 
 def _model_columns(groups: Sequence[SeedGroup]) -> Iterator[Column]:
@@ -151,50 +132,29 @@ def cost_columns(groups: Sequence[SeedGroup], data: Sequence[Hashable]) -> Itera
         yield column("Hardware", [group.first.hardware for group in groups])
 
 
-def detector_table(group: SeedGroup, kinds: Sequence[str] = ("others", "ood_groups", "sets", "shots")) -> Table | None:
-    """Return one model's detectors side by side, or None if there is no OOD set.
-
-    `kinds` says which parts of the images get a column, and `others` in it adds the less common metrics.
-    """
-    names = group.detectors
-    if not any(group.figure(name, "auroc") for name in names):
+def detector_table(group: SeedGroup) -> Table | None:
+    """Return one model's detectors against each OOD set and each group of classes, or None if there is no OOD set."""
+    names, first = group.detectors, group.first
+    if not first.default.record["sets"]:
         return None
-    own = group.first.results["own_detector"]
-    titles = {
-        name: marked(name, [one.detectors[name] for one in group.models if name in one.detectors]) for name in names
-    }
-    columns = [
-        column("Detector", [f"{title} (own)" if name == own else title for name, title in titles.items()]),
-        column("AUROC", ranked([group.figure(name, "auroc") for name in names])),
+    titles = [
+        name + tuned_mark(name, group.models) + " (own)" * (name == first.results["own_detector"]) for name in names
     ]
+
+    def aurocs(part: Part) -> list[Cell]:
+        return ranked([group.figure(name, "auroc", part) for name in names])
+
+    columns = [column("Detector", titles), column("AUROC", aurocs(MEAN))]
     for title, key in {"FPR95": "fpr95", "FPR95-ID": "fpr95_id", "OSCR": "oscr", "AURC": "aurc"}.items():
-        if title in ("FPR95", "FPR95-ID") or "others" in kinds:
-            columns.append(column(title, [group.figure(name, key) for name in names]))
-    full = [group.figure(name, "auroc", Part("full_spectrum", "mean")) for name in names]
-    columns.append(column("Full", ranked(full), remark="spectrum"))
-    for kind in kinds:
-        for part, row in group.first.default.rows.items():
-            if part.kind == kind:
-                title = {"ood_groups": f"{part.name} (mean)", "shots": f"{part.name}-shot"}.get(kind, part.name)
-                cells = ranked([group.figure(name, "auroc", part) for name in names])
-                columns.append(
-                    column(title, cells, remark=f"n={row.id_images if kind == 'shots' else row.ood_images:,}")
-                )
-    notes = [
-        "The means over the OOD sets are followed by the AUROC on each set and for groups of ID classes.",
-        *(sentences.sizes(group.first), FPR95, FPR95_ID),
-    ]
-    if any(group.figure(name, "oscr") for name in names):
-        notes.append("OSCR is like AUROC, but an accepted ID image counts only if its class is right.")
-    if any(group.figure(name, "aurc") for name in names):
-        notes.append("AURC is the area under the risk-coverage curve on the ID images; less is better.")
-    if any(full):
-        notes.append("Full spectrum is the AUROC with the shifted images on the ID side.")
-    table = Table(
-        f"The detectors of {group.name} on {group.first.results['data']['name']}, in percent.", columns, notes
-    )
-    table.notes += legend(table, [group])
-    return table
+        columns.append(column(title, [group.figure(name, key) for name in names]))
+    columns.append(column("Full", aurocs(Part("full_spectrum", "mean")), remark="spectrum"))
+    for part, row in first.default.rows.items():
+        if pattern := {"sets": "{}", "ood_groups": "{} (mean)", "shots": "{}-shot"}.get(part.kind):
+            images = row.id_images if part.kind == "shots" else row.ood_images
+            columns.append(column(pattern.format(part.name), aurocs(part), remark=f"n={images:,}"))
+    note = "The means over the OOD sets are followed by the AUROC on each set and for groups of ID classes."
+    caption = f"The detectors of {group.name} on {first.results['data']['name']}, in percent."
+    return explained(Table(caption, columns, [note, sentences.sizes(first)]), [group])
 
 
 def estimate_table(group: SeedGroup) -> Table | None:
@@ -209,7 +169,9 @@ def estimate_table(group: SeedGroup) -> Table | None:
     for title, key in {"Estimated AUROC": "auroc", "Spread": "spread", "Estimated far OOD": "far_auroc"}.items():
         columns.append(column(title, [group.figure(name, f"estimate/{key}") for name in names], 1))
     notes = [*ways, "Far OOD is made-up images that resemble no class. 50 is guessing, and 100 is perfect."]
-    return Table(f"Estimates for {group.name}, in percent, made with no test image.", columns, notes)
+    return explained(
+        Table(f"Estimates for {group.name}, in percent, made with no test image.", columns, notes), [group]
+    )
 
 
 def interval_table(group: SeedGroup) -> Table | None:
@@ -270,23 +232,8 @@ def spectrum_table(comparison: Comparison) -> Table | None:
         values = ["∞" if spectrum.get(key, 0) is None else spectrum.get(key) for _, _, spectrum in found]
         columns.append(column(title, values, 1)._replace(heading=heading))
     note = (
-        "The effective rank is exp(entropy of the normalised eigenvalues). Condition is log10 of the largest eigenvalue "
+        "Eff. rank is exp(entropy of the normalised eigenvalues). Condition is log10 of the largest eigenvalue "
         "over the smallest, and In span leaves out those that are zero. Per-class variants give medians over classes."
     )
-    return Table("Rank and condition number of the Mahalanobis variants' covariances.", columns, [note], naming=2)
-
-
-def _pair(auroc: float, fpr95: float) -> Cell:
-    return Cell(show(auroc), show(fpr95))
-
-
-def paper_table(paper: Sequence[PaperRow]) -> Table:
-    columns = [
-        column("Model", [row.name for row in paper]),
-        *(column(name, [_pair(*row.cells[name]) for row in paper]) for name in paper[0].cells),
-        column("Accuracy", [row.accuracy for row in paper]),
-        column("LES", [row.les for row in paper]),
-    ]
-    caption = "AUROC / FPR95 as printed by Peng, Chen and Gu (arXiv 2605.17799), not measured here."
-    note = "Their OOD sets, hardware and FPR95 convention are not stated, so these rows give context and no ranking."
-    return Table(caption, columns, [note])
+    caption = "Rank and condition number of the Mahalanobis variants' covariances."
+    return explained(Table(caption, columns, [note], naming=2), comparison.groups)

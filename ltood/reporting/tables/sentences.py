@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from ltood.reporting.grouping.comparison import SeedGroup, stop_phrase
 from ltood.reporting.grouping.runs import MEAN, EvaluatedModel
@@ -18,12 +17,6 @@ IMAGES = {
     "cross-validation": "training images, each scored by a model that was fitted without it",
 }
 _NUMBER = re.compile(r"((?<![\w.])\d+(?:[.,]\d+)*)")
-
-
-class Headline(NamedTuple):
-    title: str
-    value: str
-    remark: str
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:
@@ -100,45 +93,41 @@ def seconds(group: SeedGroup) -> Cell:
     return time.remarked(*(text for key, text in remarks.items() if any(one.cost.get(key) for one in group.models)))
 
 
-def headlines(group: SeedGroup) -> Iterator[Headline]:
-    """Yield the main figures. Those of the threshold are the first seed's."""
+def headlines(group: SeedGroup) -> Iterator[tuple[str, Cell]]:
+    """Yield the main figures, each after its title. Those of the threshold are the first seed's."""
     model = group.first
     default = model.default_detector
     overall = model.default.rows[MEAN]
     if accuracy := group.accuracy():
         means = {name: found.mean if (found := group.accuracy(name)) else None for name in model.results["accuracy"]}
-        yield Headline("Accuracy (%)", show(accuracy), by_shots(means))
+        yield "Accuracy (%)", cell(accuracy).remarked(by_shots(means))
     for name in model.shifted:
-        yield Headline(f"Accuracy on {name} (%)", show(group.shifted_accuracy(name)), "shifted images")
+        yield f"Accuracy on {name} (%)", cell(group.shifted_accuracy(name)).remarked("shifted images")
     if error := group.over_seeds(lambda one: one.results.get("calibration_error")):
-        yield Headline("Calibration error (%)", show(error), "ECE; 0 is perfect")
+        yield "Calibration error (%)", cell(error).remarked("ECE; 0 is perfect")
     if auroc := group.figure(default, "auroc"):
-        yield Headline(f"AUROC of {default}", show(auroc), "50 is guessing, 100 is perfect")
+        yield f"AUROC of {default}", cell(auroc).remarked("50 is guessing, 100 is perfect")
     elif estimate := group.figure(default, "estimate/auroc"):
-        yield Headline(f"Estimated AUROC of {default}", show(estimate, 1), "there is no OOD set; 50 is guessing")
-    seed = f", in {model.name}" if len(group.models) > 1 else ""
+        yield f"Estimated AUROC of {default}", cell(estimate, 1).remarked("there is no OOD set; 50 is guessing")
+    seed = f"in {model.name}" if len(group.models) > 1 else ""
     if "id_rejected" in overall.figures:
         rated = rated_images(model.results, int(model.default.scores.rated.sum()))
-        yield Headline("Known images rejected (%)", show(overall.figures["id_rejected"], 1), rated + seed)
+        yield "Known images rejected (%)", cell(overall.figures["id_rejected"], 1).remarked(rated, seed)
     if "ood_recall" in overall.figures:
-        remark = f"mean over the sets, {counted(overall.ood_images, 'image')}{seed}"
-        yield Headline("Unknown images caught (%)", show(overall.figures["ood_recall"], 1), remark)
+        remark = f"mean over the sets, {counted(overall.ood_images, 'image')}"
+        yield "Unknown images caught (%)", cell(overall.figures["ood_recall"], 1).remarked(remark, seed)
     if model.hardware:
-        time = seconds(group).remarked(f"LES {show(group.les)}" if group.les else "")
-        yield Headline("Training (seconds)", time.value, time.remark)
+        yield "Training (seconds)", seconds(group).remarked(f"LES {show(group.les)}" if group.les else "")
 
 
-def cost(model: EvaluatedModel) -> str:
-    """Say what the training cost, and give its LES or the reason why it has none."""
-    spent = model.cost
+def cost(group: SeedGroup) -> str:
+    """Say where the training's cost comes from, and give its LES or the reason why it has none."""
+    model, spent = group.first, group.first.cost
     if not model.hardware:
         return "The training cost is not known, so there is no LES; --train_seconds supplies one."
-    time = f"{spent['train_seconds']:,.1f} s on {model.hardware}"
-    found = [f"The cost, {time}, was stated and not measured." if spent.get("stated") else f"Trained for {time}."]
+    found = list(timing([group]))
     if cached := spent.get("cached_images"):
         found.append(f"The features of {counted(cached, 'training image')} came from the cache and took no time.")
-    if others := spent.get("shared_with"):
-        found.append(f"Up to {counted(others, 'other run')} shared the machine.")
     if spent.get("excludes"):
         found.append(f"That excludes the training of {spent['excludes']}, whose cost is not known, so there is no LES.")
     elif model.best and model.les is not None:
