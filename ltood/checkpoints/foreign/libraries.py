@@ -182,7 +182,7 @@ def _check_against_whole_model(classifier: Classifier, architecture: Architectur
     unsplittable = f"{name} does not end in one linear layer on its features, which the detectors need"
     require(isinstance(last, nn.Linear | nn.Conv2d) and last.weight.numel() == linear.weight.numel(), unsplittable)
     whole.load_state_dict(classifier.backbone.state_dict(), strict=False)
-    last.weight, last.bias = nn.Parameter(linear.weight.detach().reshape(last.weight.shape)), linear.bias
+    last.weight, last.bias = nn.Parameter(linear.weight.detach().reshape_as(last.get_parameter("weight"))), linear.bias
     probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     with inspecting(whole):
         ours, theirs = linear(classifier.backbone(probe)), whole(probe)
