@@ -105,8 +105,8 @@ KILL = "os.kill(os.getpid(), 9)"
 @pytest.mark.parametrize("command", ["train", "evaluate"])
 def test_a_rank_that_is_killed_at_work_is_named(command, run, tmp_path):
     """It must have connected before its checks end, or on a large data set the first would have timed out."""
-    change = f"methods.PCERM.on_train_epoch_end = lifecycle.evaluate_model = lambda *a, **k: {KILL}; "
-    change += "lifecycle.announce = lambda splits: print('processes:', lifecycle.processes.rank_and_size(), flush=True)"
+    change = f"methods.PCERM.on_train_epoch_end = lifecycle.finish_model = lambda *a, **k: {KILL}; "
+    change += "lifecycle.Job.begin = lambda *a: print('processes:', lifecycle.processes.rank_and_size(), flush=True)"
     args = TINY if command == "train" else ["--checkpoint", run]
     status, output = with_a_second_process_that(change, command, *args, folder=tmp_path)
     # The first process notices at its next collective, unless Lightning's watch, every five seconds, is quicker.
