@@ -87,6 +87,8 @@ class DetectorResults(TypedDict):
     ood_groups: dict[str, OODMetrics]
     shots: dict[str, ShotMetrics | None]
     threshold: OperatingPoint
+    aurc: NotRequired[float | None]  # the area under the risk-coverage curve of the tested known images
+    full_spectrum: NotRequired[dict[str, Any]]  # `mean`, `sets` and `ood_groups`, with the shifted images as known
     code: NotRequired[str]  # a digest of a plug-in detector's code
 
 
@@ -146,6 +148,8 @@ class Results(TypedDict):
     evidence: dict[str, Any] | None  # as in Provenance
     accuracy: dict[str, float | None]  # all, many, medium, few
     by_class: ClassResults | None  # None without logits, and for format 1
+    calibration_error: NotRequired[float | None]
+    shifted: NotRequired[dict[str, float | None]]  # the accuracy on each set of shifted images
     cost: Cost
     les: float | None
     best: Best | None

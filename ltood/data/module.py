@@ -57,6 +57,7 @@ class LongTailData(LightningDataModule):
         workers: int | None = None,
         cache_gb: float = 32,
         optional: list[str] | None = None,
+        shifted: dict[str, SourceConfig] | None = None,
     ) -> None:
         """Where the images are. A source is a folder, a table, a list, Parquet, a .npy or a standard set's name.
 
@@ -75,12 +76,14 @@ class LongTailData(LightningDataModule):
             workers: Processes a device that decode large images; by default its share of the cores.
             cache_gb: Most temporary disk space a node for downscaled copies of large images.
             optional: Paths that need not exist. A set that has one of them as its source is then done without.
+            shifted: Labelled images of the known classes that look different, by name. They should be accepted.
         """
         super().__init__()
         require(batch_size >= 2, f"data.batch_size must be at least 2, not {batch_size}")
         require(imbalance is None or imbalance >= 1, "data.imbalance is largest class / smallest: 1 or more")
         require((workers or 0) >= 0 and cache_gb >= 0, "data.workers and data.cache_gb cannot be negative")
         given = {"train": train, "val": val, "test": test, "aux": aux, "ood": ood or {}, "ood_val": ood_val or {}}
+        given["shifted"] = shifted or {}
         self.sources = Sources(Path(root).expanduser(), given, imbalance, name, optional or [])
         self.batch_size = batch_size
         self.workers = workers

@@ -6,7 +6,7 @@ import numpy as np
 
 from ltood.detectors import Detector
 from ltood.errors import InputError, require
-from ltood.evaluation.crossval import out_of_fold
+from ltood.evaluation.crossval import ROWS, Answers, answers_from, out_of_fold
 from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer
 from ltood.features.bank import MADE_UP, Bank
 from ltood.features.embedded import Embedded
@@ -30,7 +30,7 @@ class Calibration:
     Attributes:
         sets_threshold: A mask of `held`: the images that set the thresholds.
         rated: A mask of `tested`: the images that give the rejection rates.
-        predicted: The class that the model gives each image of `tested`, if it has logits.
+        answers: What the model says of each image of `tested`, if it has logits.
         from_folds: The scores that the folds' models gave, by detector and then by the set's key.
         problems: What stopped a detector in the folds.
     """
@@ -41,9 +41,13 @@ class Calibration:
     tested_on: TestedOn
     tested: Embedded
     rated: np.ndarray
-    predicted: np.ndarray | None
+    answers: Answers | None
     from_folds: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     problems: Problems = field(default_factory=dict)
+
+    @property
+    def predicted(self) -> np.ndarray | None:
+        return None if self.answers is None else self.answers.labels
 
     def scores(self, scorer: Scorer, label: str, detector: Detector, key: str, embedded: Embedded) -> np.ndarray:
         """Return a detector's scores of a set, on the scale of the known images that they are compared with."""
@@ -58,32 +62,38 @@ def predictions(embedded: Embedded) -> np.ndarray | None:
     return Output(**embedded.outputs).class_logits.argmax(1).numpy() if "logits" in embedded.outputs else None
 
 
+def answers_for(embedded: Embedded) -> Answers | None:
+    """Return the model's class and confidence for each image, if it has logits."""
+    return answers_from(Output(**embedded.outputs).class_logits.split(ROWS)) if "logits" in embedded.outputs else None
+
+
 def calibrate(bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig]) -> Calibration:
     """Choose the known images that a bank is measured on, and cross-validate the detectors if it must."""
     on: HeldOut
     from_folds: dict[str, dict[str, np.ndarray]] = {}
     problems: Problems = {}
     if bank.val:
-        on, held, predicted = "part of train" if bank.held_out else "val", bank.val, predictions(bank.val)
+        on, held, answers = "part of train" if bank.held_out else "val", bank.val, answers_for(bank.val)
     elif bank.folds is not None:
         on = "cross-validation"
-        held, predicted, from_folds = out_of_fold(bank, scorer, configs, _compared_with_folds(bank), problems)
+        held, answers, from_folds = out_of_fold(bank, scorer, configs, _compared_with_folds(bank), problems)
     elif bank.test:
         half = calibration_half(bank.test.labels)
-        return Calibration("half of test", bank.test, half, "test", bank.test, ~half, predictions(bank.test))
+        return Calibration("half of test", bank.test, half, "test", bank.test, ~half, answers_for(bank.test))
     else:
         raise InputError(NOTHING_HELD_OUT)
-    tested, tested_on = (bank.test, "test") if bank.test else (held, on)
-    if tested_on in ("cross-validation", "part of train") and bank.is_own_train:
+    everything = np.ones(len(held), dtype=bool)
+    if bank.test:
+        rated = np.ones(len(bank.test), dtype=bool)
+        return Calibration(on, held, everything, "test", bank.test, rated, answers_for(bank.test), from_folds, problems)
+    if on != "val" and bank.is_own_train:
         _require_most_classes(bank, held)
-    predicted = predictions(tested) if bank.test else predicted
-    masks = np.ones(len(held), dtype=bool), np.ones(len(tested), dtype=bool)
-    return Calibration(on, held, masks[0], tested_on, tested, masks[1], predicted, from_folds, problems)  # type: ignore[arg-type]
+    return Calibration(on, held, everything, on, held, everything, answers, from_folds, problems)
 
 
 def _compared_with_folds(bank: Bank) -> dict[str, Embedded]:
-    """Return the outliers whose scores are set against the cross-validated ones."""
-    roles = ("ood_val",) if bank.test else ("ood", "ood_val")
+    """Return the other sets whose scores are set against the cross-validated ones."""
+    roles = ("ood_val",) if bank.test else ("ood", "ood_val", "shifted")
     sets = {key: embedded for role, key, embedded in bank.items() if role in roles}
     return sets | ({MADE_UP: bank.made_up} if bank.made_up else {})
 

@@ -5,8 +5,10 @@ those classes as they would unknown ones. Neither works for a network that was i
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +27,20 @@ HELD = "held"  # the key of the known images that set the thresholds
 FEWEST_CLASSES = 3  # with one left out, two must remain
 ENOUGH_IMAGES = 50_000  # no further fold is fitted once so many images have been held out
 MOST_COMPARED = 1500  # known images, and as many unknown ones, in one estimate by classes left out
-_ROWS = 4096  # whose logits are worked out at a time
+ROWS = 4096  # whose logits are worked out at a time
+
+
+class Answers(NamedTuple):
+    """For each image, the likeliest class and its softmax probability."""
+
+    labels: np.ndarray
+    confidences: np.ndarray
+
+
+def answers_from(chunks: Iterable[torch.Tensor]) -> Answers:
+    """Return the answers that logits give, which come some rows at a time."""
+    parts = [(logits.argmax(1), logits.softmax(1).amax(1)) for logits in chunks]
+    return Answers(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
 
 
 def _used_folds(folds: np.ndarray) -> np.ndarray:
@@ -49,13 +64,13 @@ def _refitted(bank: Bank, train: Embedded, classes: np.ndarray, device: torch.de
 
 def out_of_fold(
     bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig], outliers: dict[str, Embedded], problems: Problems
-) -> tuple[Embedded, np.ndarray, dict[str, dict[str, np.ndarray]]]:
+) -> tuple[Embedded, Answers, dict[str, dict[str, np.ndarray]]]:
     """Score each fold of the training images with the head and detectors that the other folds give.
 
     The `outliers` are dealt to the same models, since the final one would put them on another scale.
 
     Returns:
-        The images that were held out, their predicted classes, and the scores by detector and then by the set's key.
+        The images that were held out, their answers, and the scores by detector and then by the set's key.
     """
     train, folds = bank.train, bank.folds
     assert folds is not None
@@ -64,15 +79,16 @@ def out_of_fold(
     is_held = np.isin(folds, used)
     sizes = {HELD: int(is_held.sum())} | {key: len(embedded) for key, embedded in outliers.items()}
     scores = {label: {key: np.zeros(size) for key, size in sizes.items()} for label in configs}
-    predicted = np.zeros(sizes[HELD], dtype=np.int64)
+    answers = Answers(np.zeros(sizes[HELD], dtype=np.int64), np.zeros(sizes[HELD]))
     for place, fold in enumerate(progress(used, "Cross-validating", unit="fold")):
         masks = {key: embedded.digests % len(used) == place for key, embedded in outliers.items()}
         shares = {key: _without_logits(outliers[key].take(mask)) for key, mask in masks.items() if mask.any()}
         masks[HELD], shares[HELD] = folds[is_held] == fold, train.take(folds == fold)
         refitted = _refitted(bank, train.take(folds != fold), np.arange(bank.num_classes), scorer.device)
         weight, bias = refitted.training.head
-        chunks = shares[HELD].features.to(scorer.device).split(_ROWS)
-        predicted[masks[HELD]] = torch.cat([torch.addmm(bias, rows, weight.T).argmax(1) for rows in chunks]).cpu()
+        chunks = shares[HELD].features.to(scorer.device).split(ROWS)
+        found = answers_from(torch.addmm(bias, rows, weight.T) for rows in chunks)
+        answers.labels[masks[HELD]], answers.confidences[masks[HELD]] = found
         for label in [label for label in configs if label not in problems]:
             with caught(problems, label):
                 if isinstance(create_detector(**configs[label]), ImageDetector):
@@ -82,7 +98,7 @@ def out_of_fold(
                     scores[label][key][masks[key]] = refitted.score(detector, share)
                 del detector  # `knn` holds a copy of the features
         del refitted, shares  # before the next fold's copies are made
-    return replace(train, outputs={}).take(is_held), predicted, scores
+    return replace(train, outputs={}).take(is_held), answers, scores
 
 
 def classes_left_out(

@@ -17,7 +17,7 @@ from ltood.evaluation.default_detector import Evidence, evidence_on_folds, evide
 from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer, caught, cause_of
 from ltood.features.bank import MADE_UP, Bank
 from ltood.features.embedded import Embedded
-from ltood.metrics.by_detector import detector_metrics
+from ltood.metrics.by_detector import aurc, detector_metrics
 from ltood.metrics.metrics import auroc
 from ltood.metrics.thresholds import Scores, most_keep, require_keep, require_supported_keep
 from ltood.results import DetectorResults, Tuning
@@ -155,6 +155,7 @@ class _Measuring:
             rated=calibration.rated,
             counts=bank.counts,
             groups=self.groups,
+            shifted=np.concatenate([[], *(scores_of(f"shifted_{name}", one) for name, one in bank.shifted.items())]),
         )
         seconds = time.perf_counter() - start
         evidence = None
@@ -165,6 +166,7 @@ class _Measuring:
                 evidence = evidence_on_ood_val(scores.calibration, outliers, far)
             else:
                 evidence = evidence_on_folds(left_out, far)
+        is_right = None if calibration.predicted is None else calibration.predicted == scores.labels
         record: Any = {
             "name": detector.name,
             "params": detector.params,
@@ -174,6 +176,7 @@ class _Measuring:
             "estimate": evidence and evidence.estimate(),
             "seconds": seconds,
             **detector_metrics(scores, bank.ood_groups, self.keep, predicted_by_set(bank, calibration.predicted)),
+            "aurc": None if is_right is None else aurc(scores.test, is_right),
             **({"code": code} if (code := code_of(detector)) else {}),
         }
         saved = _saved(detector, bank.model_id)

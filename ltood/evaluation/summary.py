@@ -13,13 +13,14 @@ from ltood.data.splitting.folds import FOLDS
 from ltood.data.splitting.longtail import GROUPS, shot_groups
 from ltood.detectors import PAPER_SIX
 from ltood.evaluation import default_detector
-from ltood.evaluation.calibration import Calibration
+from ltood.evaluation.calibration import Calibration, predictions
 from ltood.evaluation.mistakes import worst_mistakes
 from ltood.evaluation.score import USUAL_KEEP, Scoring, ScoringOptions, score
 from ltood.evaluation.scorer import Scorer
 from ltood.features.bank import Bank, data_id
 from ltood.features.embedded import Embedded
 from ltood.metrics import metrics
+from ltood.metrics.by_detector import calibration_error
 from ltood.metrics.geometry import geometry
 from ltood.metrics.thresholds import group_names
 from ltood.provenance import Cost
@@ -62,9 +63,10 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
             return None
 
     ridges = {k: records[k]["params"]["ridge"] for k in PAPER_SIX if k in records and "ridge" in records[k]["params"]}
-    by_class = None
-    if calibration.predicted is not None:
-        by_class = metrics.class_results(calibration.predicted, calibration.tested.labels, bank.num_classes)
+    by_class = error = None
+    if answers := calibration.answers:
+        by_class = metrics.class_results(answers.labels, calibration.tested.labels, bank.num_classes)
+        error = calibration_error(answers.confidences, answers.labels == calibration.tested.labels)
     results: Results = {
         "format": FORMAT,
         "name": name,
@@ -78,6 +80,8 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
         "evidence": origin.evidence,
         "accuracy": accuracy,
         "by_class": by_class,
+        "calibration_error": error,
+        "shifted": {name: _accuracy(bank, predictions(one), one)["all"] for name, one in bank.shifted.items()},
         "cost": origin.cost or UNKNOWN_COST,
         "les": les(best["auroc"] if best else None, origin.cost),
         "best": best,

@@ -61,6 +61,7 @@ class Bank(Sets[Embedded]):
         """Return the sets that two runs must share to be ranked together. With no `test`, `val` stands in for it."""
         tested = self.test or self.val
         named = {"train": self.train} | ({"test": tested} if tested else {})
+        named |= {f"shifted_{name}": embedded for name, embedded in self.shifted.items()}
         return named | {f"ood_{name}": embedded for name, embedded in self.ood.items()}
 
 

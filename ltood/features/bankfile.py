@@ -27,7 +27,7 @@ from ltood.results import FORMAT
 
 Arrays = dict[str, np.ndarray]
 _PARTS = (*Output._fields, "id_labels", "labels", "digests", "groups")
-_SET = re.compile(rf"(train|val|test|{MADE_UP}|ood_.+)_features")
+_SET = re.compile(rf"(train|val|test|{MADE_UP}|ood_.+|shifted_.+)_features")
 _RECORDED = (
     "name", "classes", "ood_groups", "model_id", "fingerprints", "identified_by", "format1_id", "held_out", "left_out",
     "is_own_train",
@@ -226,5 +226,6 @@ def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
         elif key.startswith("ood_"):
             ood[key.removeprefix("ood_")] = embedded
     roles: dict[str, Any] = {role: sets.get(role) for role in ("val", "test", MADE_UP)}
+    roles["shifted"] = {key.removeprefix("shifted_"): one for key, one in sets.items() if key.startswith("shifted_")}
     roles |= {"train": train, "ood": ood, "ood_val": ood_val}
     return Bank(**roles, name=name, num_classes=num_classes, weight=weight, bias=bias, folds=arrays.get("folds"))

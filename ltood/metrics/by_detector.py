@@ -28,7 +28,32 @@ def detector_metrics(
             rows = ({"auroc": metrics.auroc(*pair), "fpr95": metrics.fpr95(*pair)} for pair in pairs)
             shots[group] = metrics.average(rows) or {"auroc": None, "fpr95": None}
             shots[group]["rejected"] = point["id_rejected"][group]
-    return {**averaged(sets, ood_groups), "shots": shots, "threshold": point}
+    figures = {**averaged(sets, ood_groups), "shots": shots, "threshold": point}
+    if len(scores.shifted):
+        known_sides = {name: np.concatenate([known, scores.shifted]) for name, (known, _, _) in sides.items()}
+        wider = {name: metrics.ood_metrics(known_sides[name], ood) for name, (_, _, ood) in sides.items()}
+        figures["full_spectrum"] = averaged(wider, ood_groups)
+    return figures
+
+
+def aurc(scores: np.ndarray, is_right: np.ndarray) -> float:
+    """Return the area under the risk-coverage curve in percent: the mean error among the images up to each score.
+
+    >>> round(aurc(np.array([0.1, 0.2, 0.3]), np.array([True, False, True])), 2)
+    27.78
+    """
+    order = np.argsort(scores)
+    accepted = np.searchsorted(scores[order], scores, "right")
+    return 100 * float(np.mean(np.cumsum(~is_right[order])[accepted - 1] / accepted))
+
+
+def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
+    """Return the expected calibration error in percent, over 15 bins of equal width."""
+    import torch
+    from torchmetrics.functional.classification import binary_calibration_error
+
+    below_one = torch.tensor(confidences, dtype=torch.float64).clamp(max=1 - 1e-12)  # or 1 would get a 16th bin
+    return 100 * float(binary_calibration_error(below_one, torch.tensor(is_right).long(), n_bins=15))
 
 
 def averaged(sets: dict[str, Any], ood_groups: dict[str, str]) -> dict[str, Any]:

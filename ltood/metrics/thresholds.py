@@ -82,6 +82,7 @@ class Scores:
     rated: np.ndarray  # the test images that took no part in the calibration
     counts: np.ndarray
     groups: dict[str, np.ndarray] = field(default_factory=dict)  # many, medium and few; by default from `counts`
+    shifted: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of all the sets of shifted known images
 
     def __post_init__(self) -> None:
         self.groups = self.groups or shot_groups(self.counts)

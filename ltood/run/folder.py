@@ -110,6 +110,7 @@ class RunFolder:
                         rated=stored["labels/rated"],
                         counts=np.array(results["data"]["class_counts"]),
                         groups=groups,
+                        shifted=stored.get(f"scores/{label}/shifted", np.zeros(0)),
                     )
                     for label, record in results["detectors"].items()
                 }
@@ -122,6 +123,7 @@ class RunFolder:
         arrays |= {f"labels/ood/{name}": labels for name, labels in first.ood_labels.items()}
         for label, scores in by_detector.items():
             arrays |= {f"scores/{label}/test": scores.test, f"scores/{label}/calibration": scores.calibration}
+            arrays |= {f"scores/{label}/shifted": scores.shifted} if len(scores.shifted) else {}
             arrays |= {f"scores/{label}/ood/{name}": values for name, values in scores.ood.items()}
         with files.atomic(self.scores_file) as file:
             np.savez(file, **arrays)

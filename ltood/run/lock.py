@@ -16,7 +16,17 @@ _INCIDENTAL = (
     "data.root", "data.workers", "data.cache_gb", "data.optional",
 )  # fmt: skip
 # These matter only once the training has ended, so an unfinished run may still change them.
-_OF_EVALUATION = ("detectors", "tune", "keep", "every_n_epochs", "data.name", "data.test", "data.val", "data.ood")
+_OF_EVALUATION = (
+    "detectors",
+    "tune",
+    "keep",
+    "every_n_epochs",
+    "data.name",
+    "data.test",
+    "data.val",
+    "data.ood",
+    "data.shifted",
+)
 _USUAL = {"keep": 95, "every_n_epochs": 0}  # the same as leaving them unset
 
 

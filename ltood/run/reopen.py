@@ -60,7 +60,7 @@ def sources_of(folder: RunFolder, root: Path | None = None) -> Sources:
     assert config is not None
     data = config["data"]
     given = {role: data.get(role) for role in ("train", "val", "test", "aux")}
-    given |= {role: data.get(role) or {} for role in ("ood", "ood_val")}
+    given |= {role: data.get(role) or {} for role in ("ood", "ood_val", "shifted")}
     if not any(key.startswith("ood_val_") for key in folder.results["data"]["sizes"]):  # format 1 read it only to tune
         given["ood_val"] = {}
     return Sources(root or Path(data["root"]), given, data["imbalance"], data["name"], data.get("optional") or [])

@@ -91,7 +91,7 @@ class Review:
         images = None
         with suppress(InputError):
             sources = sources_of(folder)
-            sources.given |= {"ood": {}, "ood_val": {}}
+            sources.given |= {"ood": {}, "ood_val": {}, "shifted": {}}
             images = list_splits(sources, model.data_request()).train
         if folder.bank_file.exists() and not (bank := load_bank(folder.bank_file)).has_feature_digests:
             return replace(bank.train, images=images if images and len(images) == len(bank.train) else None)

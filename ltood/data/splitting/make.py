@@ -54,7 +54,7 @@ class Sources:
     """Where a run's images lie. Each source is read once, when it is first needed.
 
     Attributes:
-        given: The source of each role. `ood` and `ood_val` map names to sources.
+        given: The source of each role. `ood`, `ood_val` and `shifted` map names to sources.
         seconds: How long each source took to read, by its option.
     """
 
@@ -74,7 +74,7 @@ class Sources:
             return source is not None and not is_absent
 
         sources = {role: self.given[role] if is_present(self.given[role]) else None for role in ("val", "test")}
-        for role in ("ood", "ood_val"):
+        for role in ("ood", "ood_val", "shifted"):
             sources[role] = {str(name): source for name, source in self.given[role].items() if is_present(source)}
         train = self.given["train"]
         require(train is not None, "data.train is not set; give --data.train FOLDER, or a --config that names the data")
@@ -134,6 +134,7 @@ def list_splits(sources: Sources, request: Request) -> Splits:
     given = {
         role: sources.labelled(present[role], role) for role in ("val", "test") if present[role] not in (None, LEFTOVER)
     }
+    shifted = {name: sources.labelled(source, f"shifted.{name}") for name, source in present["shifted"].items()}
     numbering = Numbering(whole, given.get("test"), request.num_classes, request.classes)
     require(numbering.count >= 2, f"data.train ({whole}) has only one class")
     whole = replace(numbering.apply(whole), bits=request.preprocessing.bits if request.preprocessing else None)
@@ -148,10 +149,12 @@ def list_splits(sources: Sources, request: Request) -> Splits:
     for name in ood_val:
         require(f"val_{name}" not in ood, f"data.ood.val_{name} would be taken for data.ood_val.{name}; rename it")
     aux = sources.outliers(sources.given["aux"], "data.aux", None).take(request.aux) if request.aux else None
+    labelled = given | {f"shifted_{name}": images for name, images in shifted.items()}
     return Splits(
         train=found.train,
         val=numbered.get("val", own_val),
         test=numbered.get("test"),
+        shifted={name: _numbered(images, f"shifted.{name}", numbering) for name, images in shifted.items()},
         ood=ood,
         ood_val=ood_val,
         aux=aux,
@@ -160,7 +163,7 @@ def list_splits(sources: Sources, request: Request) -> Splits:
         classes=numbering.classes,
         ood_groups=ood_groups(present["ood"]),
         numbering=numbering,
-        unnamed=tuple(role for role, images in given.items() if not numbering.is_matched_by_name(images)),
+        unnamed=tuple(key for key, images in labelled.items() if not numbering.is_matched_by_name(images)),
         val_from_train=own_val is not None,
         held_out=own_val is not None and found.held_out,
         folds=found.folds,
