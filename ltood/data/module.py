@@ -124,7 +124,7 @@ class LongTailData(LightningDataModule):
         """Return how many processes decode images for each of a node's `devices`."""
         if self.workers is not None:
             return self.workers
-        if "SLURM_CPUS_PER_TASK" in os.environ:  # the affinity is this task's own
+        if "SLURM_CPUS_PER_TASK" in os.environ and "LOCAL_RANK" not in os.environ:  # a task, and its cores, a device
             return min(CORES, 16)
         return min(max(CORES // devices, 1), 16)
 

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 def is_first_process() -> bool:
     """Return whether this is the job's first process. The launcher's variables say so before the processes meet."""
-    rank = next((os.environ[k] for k in ("RANK", "LOCAL_RANK", "SLURM_PROCID") if k in os.environ), "0")
-    return rank == "0" and ("RANK" in os.environ or os.environ.get("NODE_RANK", "0") == "0")
+    # Lightning's own launcher changes only LOCAL_RANK, so under Kubeflow all of a node's processes share one RANK.
+    names = ("RANK", "LOCAL_RANK") if "RANK" in os.environ else ("LOCAL_RANK", "SLURM_PROCID", "NODE_RANK")
+    return all(os.environ.get(name, "0") == "0" for name in names)
 
 
 def progress(items: Iterable[object] | None, description: str, **options: object) -> Any:

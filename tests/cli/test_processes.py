@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import ltood
 from ltood.runtime import processes
 from tests.support import ROOT, TINY, ltood_in_process, numbers, python, results, started
 
@@ -151,6 +152,14 @@ def test_a_launcher_and_a_config_that_disagree_are_refused(tmp_path, monkeypatch
     assert "The launcher started 4 processes" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("launcher", "workers"), [({}, 16), ({"LOCAL_RANK": "3"}, 4)])
+def test_the_devices_of_one_slurm_task_share_its_cores(launcher, workers, monkeypatch):
+    monkeypatch.setattr("ltood.data.module.CORES", 32)
+    for name, value in {"SLURM_CPUS_PER_TASK": "32", **launcher}.items():
+        monkeypatch.setenv(name, value)
+    assert ltood.LongTailData().workers_for(8) == workers
+
+
 def test_a_batch_script_that_lacks_srun_is_refused(tmp_path, monkeypatch, capsys):
     slurm = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0"}
     for name, value in slurm.items():
@@ -159,9 +168,12 @@ def test_a_batch_script_that_lacks_srun_is_refused(tmp_path, monkeypatch, capsys
     assert "not started by srun" in capsys.readouterr().err
 
 
-def test_two_processes_evaluate_a_checkpoint_as_one_does(run, tmp_path):
+def test_two_processes_evaluate_a_checkpoint_as_one_does_even_inside_one_slurm_task(run, tmp_path):
     devices = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--wandb.mode", "disabled"]
-    status, output = python("evaluate.py", "--checkpoint", run, *devices, "--output", tmp_path)
+    one_task = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "SLURM_PROCID": "0", "RANK": "0"}  # RANK as Kubeflow sets it
+    status, output = python(
+        "evaluate.py", "--checkpoint", run, *devices, "--output", tmp_path, env=os.environ | one_task
+    )
     assert status == 0 and output.count("Report:") == 1, output
     assert numbers(tmp_path) == numbers(run)
 

@@ -17,7 +17,7 @@ import torch
 from lightning.fabric.strategies import Strategy as FabricStrategy
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import Strategy as TrainerStrategy
 
 from ltood.errors import InputError, RunError, require
@@ -40,11 +40,17 @@ def require_srun() -> None:
     )
 
 
-def require_launched(count: int) -> None:
+def own_launcher() -> list[LightningEnvironment]:
+    """Return the plug-in that lets Lightning start a node's processes itself, if SLURM has started only one task."""
+    is_one_task = SLURMEnvironment.detect() and os.environ["SLURM_NTASKS"] == "1"
+    return [LightningEnvironment()] if is_one_task and not TorchElasticEnvironment.detect() else []
+
+
+def require_launched(count: int, nodes: int) -> None:
     """Refuse another number of processes than the launcher has started. The job would hang."""
     if TorchElasticEnvironment.detect():
         launched = int(os.environ["WORLD_SIZE"])
-    elif SLURMEnvironment.detect():
+    elif SLURMEnvironment.detect() and (nodes > 1 or not own_launcher()):
         launched = int(os.environ["SLURM_NTASKS"])
     else:
         return

@@ -9,6 +9,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
@@ -92,6 +93,8 @@ def make_trainer(
     plugins = as_list(options["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        plugins += cluster.own_launcher()
     if options["sync_batchnorm"]:
         plugins.append(SyncBatchNorm())
     if options["logger"] is True or (options["logger"] is None and not loggers and not is_bare):
@@ -114,17 +117,16 @@ def make_trainer(
         not (options["sync_batchnorm"] and count > 1 and accelerator == "cpu"),
         "trainer.sync_batchnorm needs GPUs: torch has no synchronised BatchNorm for CPUs",
     )
-    cluster.require_launched(count)
+    cluster.require_launched(count, trainer.num_nodes)
     cluster.skip_sigterm_broadcast(trainer)
     return trainer
 
 
 def make_fabric(options: TrainerOptions) -> Fabric:
     """Make the processes of an evaluation, which needs no Trainer. The other options belong to the training."""
-    fabric = _built(
-        Fabric, {"accelerator": _accelerator(options)} | {key: options[key] for key in ("devices", "num_nodes")}
-    )
-    cluster.require_launched(process_count(fabric))
+    place = {"accelerator": _accelerator(options), "plugins": cluster.own_launcher()}
+    fabric = _built(Fabric, place | {key: options[key] for key in ("devices", "num_nodes")})
+    cluster.require_launched(process_count(fabric), options["num_nodes"])
     return fabric
 
 
