@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from ltood.provenance import Progress, Provenance, whole_cost, with_point
 from ltood.reporting.publish import publish
 from ltood.results import Results
 from ltood.run.folder import RunFolder
+from ltood.run.lock import locked
 from ltood.runtime import processes
 from ltood.runtime.inference import evaluating, first_ranks_buffers
 
@@ -161,8 +163,9 @@ class OODEvaluation(Callback):
         )
 
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with off_the_clock(trainer):
+        with off_the_clock(trainer), locked(self.folder) if trainer.is_global_zero else nullcontext():
             if trainer.is_global_zero:  # the model is saved first, so that a failure afterwards costs no training
+                require(not self.folder.is_finished, f"Another job has finished a run in {self.folder} meanwhile")
                 if isinstance(pl_module, Learner):
                     write_torch(pl_module.final_checkpoint(), self.folder.model_file)
                 elif self.model.architecture:

@@ -149,8 +149,6 @@ def balanced_auroc(known: np.ndarray, known_labels: np.ndarray, ood: np.ndarray,
     >>> balanced_auroc(np.array([1.0, 1, 1, 5]), np.array([0, 0, 0, 1]), np.array([3.0]), np.array([2]))
     50.0
     """
-    from sklearn.metrics import roc_auc_score
-
-    weights = np.concatenate([1 / np.bincount(labels)[labels] for labels in (known_labels, ood_labels)])
-    is_ood = np.arange(len(weights)) >= len(known)
-    return 100 * float(roc_auc_score(is_ood, np.concatenate([known, ood]), sample_weight=weights))
+    weights, ood_weights = (1 / np.bincount(labels)[labels] for labels in (known_labels, ood_labels))
+    beaten = (np.sign(ood[:, None] - known) + 1) / 2  # a tie counts half
+    return 100 * float(ood_weights @ beaten @ weights / ood_weights.sum() / weights.sum())

@@ -20,7 +20,7 @@ from ltood.data.splitting.make import Sources, aux_digests, make_splits, ood_gro
 from ltood.detectors import ImageDetector, create_detector
 from ltood.errors import InputError, require
 from ltood.evaluation.calibration import calibrate
-from ltood.evaluation.score import Scored, ScoringOptions, code_of, predicted_by_set, score
+from ltood.evaluation.score import Scoring, ScoringOptions, code_of, predicted_by_set, score
 from ltood.evaluation.scorer import DetectorConfig, Scorer
 from ltood.evaluation.summary import best_of, verdict_of
 from ltood.features.bank import BY_PIXELS, Bank, data_id
@@ -30,13 +30,14 @@ from ltood.features.extractor import Extractor, extract, fingerprint_of
 from ltood.metrics.by_detector import averaged, detector_metrics
 from ltood.metrics.thresholds import Scores
 from ltood.pipeline.finish import require_no_failure
+from ltood.pipeline.proof import prove_detectors
 from ltood.provenance import Cost
 from ltood.reporting.publish import write_run_report
 from ltood.results import FORMAT, DetectorResults, Results, les
 from ltood.run.folder import RunFolder
 from ltood.run.images import add_images, as_recorded
 from ltood.run.lock import locked
-from ltood.run.reopen import detector_of, model_of, sources_of
+from ltood.run.reopen import detector_of, model_of, require_its_code, sources_of
 from ltood.run.write import write_bank, write_detectors
 from ltood.runtime.inference import evaluating
 
@@ -154,7 +155,8 @@ class Extension:
             scorer = Scorer(bank.train, bank.weight, bank.bias, extractor, self.device)
             if additions.ood:
                 scores = self._on_new_sets(bank, scorer, results)
-            scored = self._new_detectors(bank, scorer, results)
+            scoring = self._new_detectors(bank, scorer, results)
+        scored = scoring.scored if scoring else {}
         results["verdict"] = verdict_of(results["detectors"])
         if additions.ood:
             self._record_sets(bank, results)
@@ -163,6 +165,8 @@ class Extension:
             write_bank(self.folder, bank, True if self.folder.bank_file.exists() else self.config.get("save_features"))
         write_detectors(self.folder, scored)
         self.folder.write_scores(scores | {label: one.scores for label, one in scored.items()})
+        if scoring:
+            prove_detectors(self.folder.with_results(results), scoring, bank, scorer)
 
     @cached_property
     def extractor(self) -> Extractor:
@@ -259,6 +263,7 @@ class Extension:
         for label, record in results["detectors"].items():
             is_saved = self.folder.detector_file(label).exists()
             detector = detector_of(self.folder, label) if is_saved else scorer.fit(configs[label])
+            require_its_code(self.folder, label, detector)
             detector.to(self.device if isinstance(detector, ImageDetector) else scorer.device)
             new = self.additions.ood
             added = {name: calibration.scores(scorer, label, detector, f"ood_{name}", bank.ood[name]) for name in new}
@@ -271,9 +276,9 @@ class Extension:
             record.update(figures | averaged(figures["sets"] | record["sets"], bank.ood_groups))  # type: ignore[typeddict-item]
         return found
 
-    def _new_detectors(self, bank: Bank, scorer: Scorer, results: Results) -> dict[str, Scored]:
+    def _new_detectors(self, bank: Bank, scorer: Scorer, results: Results) -> Scoring | None:
         if not self.additions.detectors:
-            return {}
+            return None
         first = next(iter(self.old["detectors"].values()))
         old = next(iter(self.folder.scores.values()))
         tune = first["tuned"] if self.additions.tune is None else self.additions.tune
@@ -292,7 +297,7 @@ class Extension:
         tried = self.additions.detectors
         results["skipped"] = {k: v for k, v in results["skipped"].items() if k not in tried} | scoring.skipped
         results["failed"] = {k: v for k, v in results.get("failed", {}).items() if k not in tried} | scoring.failed
-        return scoring.scored
+        return scoring
 
     def _record_sets(self, bank: Bank, results: Results) -> None:
         data = results["data"]

@@ -9,11 +9,11 @@ from ltood.data.splitting.splits import Splits
 from ltood.errors import RunError
 from ltood.evaluation.score import ScoringOptions
 from ltood.evaluation.scorer import Scorer
-from ltood.evaluation.summary import Evaluation, evaluate_bank
+from ltood.evaluation.summary import evaluate_bank
 from ltood.features.bank import Bank
 from ltood.features.extractor import Extractor, extract
 from ltood.models.classifier import Classifier
-from ltood.pipeline.proof import StaleFeaturesError, prove
+from ltood.pipeline.proof import StaleFeaturesError, prove_detectors, prove_model
 from ltood.run.folder import RunFolder
 from ltood.run.images import write_images
 from ltood.run.write import write_bank, write_evaluation, write_splits
@@ -38,13 +38,10 @@ def finish_model(
         if bank := extract(extractor, splits):
             write_splits(folder, splits, bank.folds)
             scorer = Scorer(bank.train, bank.weight, bank.bias, extractor, extractor.device)
-            evaluation = _evaluated(bank, options, folder, scorer)
             try:
-                if model.architecture:  # otherwise the folder ships no model
-                    prove(folder, evaluation, bank, scorer, network)
+                _finish(bank, options, folder, scorer, network)
             except StaleFeaturesError as error:
                 raise _after_stale_features(error, extractor, folder) from error
-            folder.write_results(evaluation.results)
         processes.from_first(None)  # the others wait here, where no GPU watchdog times them out
 
 
@@ -59,16 +56,20 @@ def _after_stale_features(error: RunError, extractor: Extractor, folder: RunFold
 
 def finish_bank(bank: Bank, options: ScoringOptions, folder: RunFolder, device: torch.device) -> None:
     """Evaluate features that have no model."""
-    scorer = Scorer(bank.train, bank.weight, bank.bias, device=device)
-    folder.write_results(_evaluated(bank, options, folder, scorer).results)
+    _finish(bank, options, folder, Scorer(bank.train, bank.weight, bank.bias, device=device), None)
 
 
-def _evaluated(bank: Bank, options: ScoringOptions, folder: RunFolder, scorer: Scorer) -> Evaluation:
+def _finish(bank: Bank, options: ScoringOptions, folder: RunFolder, scorer: Scorer, network: Network | None) -> None:
+    """Score, write and prove. The results go last, and mark the run as finished."""
     write_images(folder, bank)
     write_bank(folder, bank, options.save_features)
     evaluation = evaluate_bank(bank, options, folder.path.absolute().name, scorer)
     write_evaluation(folder, evaluation)
-    return evaluation
+    pending = folder.with_results(evaluation.results)
+    if scorer.extractor and scorer.extractor.model.architecture:  # otherwise the folder holds no model
+        prove_model(pending, evaluation.scoring, bank, scorer, network)
+    prove_detectors(pending, evaluation.scoring, bank, scorer)
+    folder.write_results(evaluation.results)
 
 
 def require_no_failure(folder: RunFolder) -> None:

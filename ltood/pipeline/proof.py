@@ -1,5 +1,7 @@
 """A run proves itself: its folder, opened as `predict` opens it, must give the answers that are to be reported."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ltood.checkpoints.foreign.custom import Network
+from ltood.data.splitting.record import places_of
 from ltood.detectors import ImageDetector
 from ltood.errors import InputError, RunError
+from ltood.evaluation.calibration import Calibration
+from ltood.evaluation.score import Scoring
 from ltood.evaluation.scorer import Scorer
-from ltood.evaluation.summary import Evaluation
 from ltood.features.bank import Bank
 from ltood.features.embedded import Embedded
 from ltood.models.classifier import Classifier, Output
@@ -19,7 +23,8 @@ from ltood.run.reopen import detector_of, model_of
 from ltood.runtime.inference import evaluating
 from ltood.serving.predictor import Predictor
 
-PIXELS = 400_000  # of the sample's images together, which are at least 8 and at most 64
+MOST = 64  # images in a sample
+PIXELS = 400_000  # of those that go through the network, unless that leaves fewer than 8
 TOLERANCE = 0.005  # of a vector's length, or of the spread of the known images' scores; rounding is far below it
 MOST_JUMPS = 0.2  # the share of scores that may jump with the rounding, as those of `ash` or `gram` can
 
@@ -35,40 +40,65 @@ class _Sample(NamedTuple):
     scores: dict[str, np.ndarray]
 
 
-def prove(folder: RunFolder, evaluation: Evaluation, bank: Bank, scorer: Scorer, network: Network | None) -> None:
-    """Raise `RunError`, naming the part that differs, unless the stored run answers as the evaluated one did.
+def prove_model(folder: RunFolder, scoring: Scoring, bank: Bank, scorer: Scorer, network: Network | None) -> None:
+    """Raise `RunError`, naming the part that differs, unless the stored model answers as the evaluated one did.
 
-    A sample of the images goes from its files through the stored model and default detector. The other saved
-    detectors are compared on the sample's features.
+    A sample of the images goes from its files through the stored model and default detector. `folder` has the
+    results that are about to be reported.
     """
     assert scorer.extractor is not None
-    pending = folder.with_results(evaluation.results)
-    default = evaluation.results["default_detector"]
-    count = int(np.clip(PIXELS // scorer.extractor.model.preprocessing.size**2, 8, 64))
-    samples = _samples(evaluation, bank, scorer, count)
-    device = scorer.extractor.device
-    try:
-        if evaluation.scoring.scored[default].detector is None:  # none could be saved, so `predict` refuses this run
-            model_of(pending, network)
+    model = scorer.extractor.model
+    with _reopening():
+        if scoring.scored[folder.results["default_detector"]].detector is None:  # so `predict` refuses this run
+            model_of(folder, network)
             return
-        predictor = Predictor(pending, device=str(device), network=network)
-        saved = [label for label, one in evaluation.scoring.scored.items() if one.detector is not None]
-        detectors = {label: detector_of(pending, label) for label in saved if label != default}
+        predictor = Predictor(folder, device=str(scorer.extractor.device), network=network)
+    for sample in _samples(scoring, bank, scorer, int(np.clip(PIXELS // model.preprocessing.size**2, 8, MOST))):
+        _prove_end_to_end(predictor, sample, model)
+    if scoring.calibration.tested_on == "cross-validation":
+        _require_as_good_as_folds(scoring.calibration, bank)
+
+
+def prove_detectors(folder: RunFolder, scoring: Scoring, bank: Bank, scorer: Scorer) -> None:
+    """Raise `RunError` unless each stored detector gives its reported scores for a sample's features."""
+    samples = _samples(scoring, bank, scorer, MOST)
+    for label, one in scoring.scored.items():
+        if one.detector is not None and not isinstance(one.detector, ImageDetector):
+            with _reopening():
+                detector = detector_of(folder, label).to(scorer.device)
+            for sample in samples:
+                _require_same_scores(folder, label, scorer.score(detector, sample.embedded), sample)
+
+
+@contextmanager
+def _reopening() -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise RunError(f"The run is not finished, since its folder does not open again: {error}") from error
-    for sample in samples:
-        _prove_end_to_end(predictor, sample, scorer.extractor.model)
-        for label, detector in detectors.items():
-            if not isinstance(detector, ImageDetector):
-                _require_same_scores(pending, label, scorer.score(detector.to(scorer.device), sample.embedded), sample)
 
 
-def _samples(evaluation: Evaluation, bank: Bank, scorer: Scorer, count: int) -> list[_Sample]:
+def _require_as_good_as_folds(calibration: Calibration, bank: Bank) -> None:
+    """Refuse a cross-validated accuracy that the stored head falls short of on the very same images."""
+    assert bank.weight is not None and bank.bias is not None and calibration.predicted is not None
+    rows = slice(None, None, 1 + len(calibration.tested) // 2000)
+    labels = calibration.tested.labels[rows]
+    places = places_of(calibration.tested.digests[rows], labels, bank.train.digests, bank.train.labels)
+    stored = torch.addmm(bank.bias, bank.train.features[places], bank.weight.T).argmax(1).numpy()
+    own, of_folds = np.sum(stored == labels), np.sum(calibration.predicted[rows] == labels)
+    if own < of_folds - max(0.1 * len(labels), 3):
+        raise RunError(
+            f"The run is not finished: its stored head gets {own} of {len(labels)} images right, and the heads of the "
+            f"cross-validation {of_folds}. So it was fitted to other features or labels; train into a new folder."
+        )
+
+
+def _samples(scoring: Scoring, bank: Bank, scorer: Scorer, count: int) -> list[_Sample]:
     """Return evenly spaced images of the tested set, of the first OOD set and, for a frozen backbone, of `train`.
 
     Cross-validated scores are those of the folds' models. There the final model's own scores stand in for them.
     """
-    calibration, scored = evaluation.scoring.calibration, evaluation.scoring.scored
+    calibration, scored = scoring.calibration, scoring.scored
     is_direct = calibration.tested_on != "cross-validation"
     sets = [(calibration.tested, {label: one.scores.test for label, one in scored.items()})] if is_direct else []
     for name in list(bank.ood)[:1] if is_direct else ():

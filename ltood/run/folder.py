@@ -44,6 +44,11 @@ class RunFolder:
     def split_file(self, name: str) -> Path:
         return self.path / "splits" / f"{name.replace('/', '_')}.txt"
 
+    def own_files(self) -> list[Path]:
+        """Return the files and folders that a run writes besides its config."""
+        stored = [self.results_file, self.model_file, self.last_checkpoint, self.bank_file, self.images_file]
+        return [*stored, self.scores_file, self.report_file, self.detector_file("").parent, self.split_file("").parent]
+
     @property
     def is_finished(self) -> bool:
         return self.results_file.exists()

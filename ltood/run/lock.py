@@ -51,8 +51,8 @@ def require_same_run(folder: RunFolder, config: Settings, usual: Mapping[str, ob
     """Refuse a folder that holds another run than this config's. `usual` is as in `training_settings`."""
     stored = folder.read_config()
     if stored is None:
-        for file in (folder.results_file, folder.model_file, folder.last_checkpoint):
-            require(not file.exists(), f"{folder} already holds another run's {file.name}. Use a new --output.")
+        for file in folder.own_files():  # any of which may be an input
+            require(not file.exists(), f"{folder} already holds {file.name}, which a run writes. Use a new --output.")
         return
     old, new = (_essential(one, folder.is_finished, usual) for one in (stored, config))
     changed = (key for key in old | new if old.get(key) != new.get(key))

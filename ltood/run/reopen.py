@@ -45,12 +45,17 @@ def detector_of(folder: RunFolder, label: str) -> Detector:
         is_recorded and detector.fitted_to in (None, results["model_id"]),
         f"{file} is not the detector that this run fitted to its model, so the threshold does not hold for it",
     )
+    require_its_code(folder, label, detector)
+    return detector
+
+
+def require_its_code(folder: RunFolder, label: str, detector: Detector) -> None:
+    """Refuse a plug-in detector that has been edited since a run set its threshold."""
     require(
-        record.get("code") in (None, code_of(detector)),
+        folder.results["detectors"][label].get("code") in (None, code_of(detector)),
         f"The code of {label} has been edited since {folder} was evaluated, so its threshold does not hold. Restore "
         "that code, or add the new detector under another label with `ltood extend`.",
     )
-    return detector
 
 
 def sources_of(folder: RunFolder, root: Path | None = None) -> Sources:

@@ -168,3 +168,9 @@ def test_a_cpu_trains_in_bf16_only_if_it_has_it_and_the_record_says_so(
     assert results(tmp_path / "a")["cost"]["precision"] == precision
     assert evaluate(tmp_path / "b", "--checkpoint", tmp_path / "a", "--detectors", "hpm") == 0
     assert numbers(tmp_path / "b") == numbers(tmp_path / "a")  # evaluation is in float32 either way
+
+
+def test_a_bank_is_not_overwritten_by_its_own_evaluation(plain, tmp_path, capsys):
+    np.savez(tmp_path / "bank.npz", **plain)
+    assert evaluate(tmp_path, "--features", tmp_path / "bank.npz") == 2
+    assert "already holds bank.npz" in capsys.readouterr().err and set(np.load(tmp_path / "bank.npz")) == set(plain)

@@ -124,6 +124,17 @@ def test_a_stale_cache_is_caught_and_emptied(data, tmp_path, monkeypatch, embedd
     assert ltood.train(*FROZEN, data=data, output=tmp_path / "run").results["accuracy"]["all"] > 60
 
 
+def test_a_head_that_was_not_fitted_to_these_labels_cannot_claim_their_cross_validation(data, tmp_path, monkeypatch):
+    from ltood.methods import frozen
+
+    def fit(features, labels, *args, real=frozen.fit_probe):
+        return real(features, (labels + 1) % 4, *args)
+
+    monkeypatch.setattr(frozen, "fit_probe", fit)
+    with pytest.raises(ltood.RunError, match="fitted to other features or labels"):
+        ltood.train(*FROZEN, data={"train": data["train"]}, output=tmp_path)
+
+
 def test_a_score_that_depends_on_its_batch_is_caught(data, tmp_path, monkeypatch):
     monkeypatch.setattr(type(ltood.create_detector("msp")), "forward", lambda self, logits: logits[:, 0].cumsum(0))
     with pytest.raises(ltood.RunError, match="the stored detector msp gives"):
