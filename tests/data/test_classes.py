@@ -162,7 +162,10 @@ def test_folders_name_a_lists_labels_despite_a_few_corrections_but_not_coarse_on
     lines = [f"{name}/{i}.png {label}\n" for label, name in enumerate(("emu", "cat")) for i in range(10)]
     (tmp_path / "a.txt").write_text("".join(lines[1:]) + "emu/0.png 1\n")
     test = read(tmp_path / "a.txt")
-    assert Numbering(read({"path": tmp_path, "class_folders": True}), test, None, None).apply(test).labels.tolist() == [2] * 9 + [0] * 11
+    assert (
+        Numbering(read({"path": tmp_path, "class_folders": True}), test, None, None).apply(test).labels.tolist()
+        == [2] * 9 + [0] * 11
+    )
     (tmp_path / "a.txt").write_text("".join(lines) + "dog/0.png 1\n")
     assert Numbering(read(tmp_path / "a.txt"), None, None, None).classes is None
 

@@ -263,9 +263,26 @@ def test_several_columns_that_could_be_the_group():
 def test_columns_of_0_and_1_are_classes_only_if_they_exclude_each_other():
     marks = {name: [float(own == name) for own in LABELS] for name in ("ant", "bee", "moth", "unseen")}
     assert read(table_with(**marks)) == WHOLE
+    assert answers(table_with(**marks, grade="xy" * 6), "one_hot, grade")[0] == WHOLE
     marks["bee"][0] = 1
     assert answers(table_with(**marks), "0.png as 'ant' and 0.png as 'bee'") == [{"train": ALL[1:]}]
     assert len(answers(table_with(female=[0, 1] * 6, malignant=[1] + [0] * 11), "`label_column`")) == 2
+
+
+def test_a_flag_for_validation_is_not_passed_over():
+    found = answers(table_with(label=LABELS, is_valid=[split == "test" for split in SPLITS]), "False, True")
+    assert [own["train"] for own in found] == [ALL[:9], ALL[9:], ALL]
+
+
+def test_a_table_in_the_val_folder_alone():
+    for seed, name in ALL:
+        put(f"set/train/{name}/images/{seed}.png" if seed < 9 else f"set/val/images/{seed}.png", png(seed))
+    put(
+        "set/val/val_annotations.txt",
+        "".join(f"{seed}.png\t{name}\t{seed // 2}\n" for seed, name in [*ALL[9:], ALL[9]]),
+    )
+    found = answers("set", "`label_column` to one of 2, 3")[0]
+    assert sorted(found["train"]) == ALL[:9] and found["val"][:3] == ALL[9:]
 
 
 def test_captions_are_no_classes():

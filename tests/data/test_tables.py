@@ -46,7 +46,7 @@ def test_tables_as_people_save_them(text, root):
 
 
 def test_numbers_are_names_in_their_own_order(root):
-    images = read("path;label\nimg/a.png;10\nimg/b, c.png;9,0\nimg/d.png;2.05E+02\n", root)
+    images = read("path;label\nimg/a.png;\uff11\uff10\nimg/b, c.png;9,0\nimg/d.png;2.05E+02\n", root)
     assert images.classes == ["9", "10", "205"] and images.labels.tolist() == [1, 0, 2]
 
 
@@ -54,7 +54,7 @@ def test_a_tsv_with_headings_has_no_class_for_a_number_that_it_skips(root):
     assert read("path\tlabel\nimg/a.png\t1\nimg/d.png\t2\n", root).classes == ["1", "2"]
 
 
-@pytest.mark.parametrize("cell", ["", "#DIV/0!", "#N/A", "NaN", "-1"])
+@pytest.mark.parametrize("cell", ["", "#DIV/0!", "#N/A", "NaN", "-1", "n/a"])
 def test_a_missing_label_is_no_class(cell, root):
     images = read(f"path,label\nimg/a.png,{cell}\nimg/d.png,None\n", root)
     assert images.labels.tolist() == [-1, 0] and images.classes == ["None"]

@@ -49,14 +49,15 @@ def _formats() -> tuple[str, ...]:
 
 
 @cache
-def _suffixes() -> tuple[str, ...]:
+def _suffixes() -> frozenset[str]:
     formats = (*_formats(), "MPO")
     readable = [suffix for suffix, name in Image.registered_extensions().items() if name in formats]
-    return (".jpg", ".jpeg", ".png", *readable, *_KIND_OF_SUFFIX)
+    return frozenset((*readable, *_KIND_OF_SUFFIX))
 
 
 def has_image_suffix(name: str) -> bool:
-    return name.lower().endswith(_suffixes())
+    name = name.lower()
+    return name[name.rfind(".") :] in _suffixes() or name.endswith(".nii.gz")
 
 
 def holds_image(file: Path) -> bool:

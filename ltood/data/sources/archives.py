@@ -53,9 +53,11 @@ class _Tar:
         self.members: dict[str, tuple[int, int] | bytes] = {}  # a start and a size, or a sidecar's content
         with open(file, "rb") as stream:
             long_name = None
+            start = _BLOCK
             while (header := stream.read(_BLOCK)).strip(b"\0"):
-                require(header[257:262] == b"ustar", f"{file} is no plain tar file, or is damaged; unpack it first")
-                start, size, kind = stream.tell(), int(header[124:136].strip(b"\0 ") or b"0", 8), header[156:157]
+                if header[257:262] != b"ustar":
+                    raise InputError(f"{file} is no plain tar file, or is damaged; unpack it first")
+                size, kind = int(header[124:136].strip(b"\0 -") or b"0", 8), header[156:157]
                 prefix = header[345:500].partition(b"\0")[0] if header[262] == 0 else b""
                 name = os.fsdecode(long_name or prefix + b"/" * bool(prefix) + header[:100].partition(b"\0")[0])
                 long_name = None
@@ -67,7 +69,7 @@ class _Tar:
                     self.members[name] = stream.read(size) if name.endswith(SIDECARS) else (start, size)
                 else:
                     require(kind in b"5g", f"{file}: {name} is a link or a special file; unpack the archive first")
-                stream.seek(start + size + -size % _BLOCK)
+                start = stream.seek(start + size + -size % _BLOCK) + _BLOCK
             require(header, f"{file} is cut off")
 
     def read(self, name: str) -> bytes:
@@ -105,7 +107,7 @@ def read_archives(files: Sequence[Path], source: Source) -> Table:
         sheet = next((name for name in names if name.lower().endswith((".csv", ".tsv", ".jsonl"))), None)
         if sheet and source.labelled and not source.class_folders:
             found = f"{file} holds the table {sheet}. Unpack it to use that, or take its folders for the classes:"
-            raise InputError(question(found, source.option(class_folders=True)))
+            raise InputError(question(found, *[source.option(class_folders=True)] * any("/" in own for own in names)))
         members += [(archive, name) for name in sorted(filter(has_image_suffix, names), key=_folder_order)]
     require(members, f"{source.location} holds no images")
     paths = [name.removeprefix("./") for _, name in members]

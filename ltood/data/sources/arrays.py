@@ -54,7 +54,11 @@ def read_npz(file: Path) -> Table:
         load(labelled[split]) if split in labelled else np.full(len(load(name)), -1) for split, name in pictures.items()
     ]
     require(all(own.shape and own.size for own in labels), f"{file} has an empty array of labels")
-    cells = [row for own in labels for row in own.reshape(len(own), -1).tolist()]
+    cells = [
+        row
+        for own in labels
+        for row in own.reshape(len(own), -1).astype(str if own.dtype.kind == "S" else own.dtype).tolist()
+    ]
     width = max(map(len, cells))
     headings = ["label"] if width == 1 else [str(place) for place in range(width)]
     columns = {

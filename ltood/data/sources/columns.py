@@ -4,6 +4,7 @@ A column is taken for one of these only where the table has no other reading. Ot
 """
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from ltood.errors import InputError, require, unknown
 
 ALL = "all"  # as a source's `split`
 NONE = "none"  # as a source's `group_column` or `split_column`
+ONE_HOT = "one_hot"  # as a source's `label_column`
 
 _LABEL_NAMES = ("label", "labels", "finelabel")
 LABEL_NAMES = (*_LABEL_NAMES, "class", "category", "target", "species", "diagnosis", "dx", "breed")
@@ -27,7 +29,9 @@ _GROUP_NAMES = (
     *("session", "visit", "day", "date", "batch", "lot"),
 )
 _ROW_NUMBER_NAMES = ("id", "index", "row", "no", "unnamed0")
-_NO_LABEL = re.compile(r"|-1|NA|#?N/A|NaN|nan|NULL|null|#[A-Z/0]+[!?]")  # the last is a formula's error, as #REF!
+_NO_LABEL = re.compile(
+    r"|-1|NA|#?N/A|n/a|NaN|nan|-?inf|NULL|null|#[A-Z/0]+[!?]"
+)  # the last is a formula's error, as #REF!
 _WRITTEN_AS_FLOAT = re.compile(r"-?\d+[.,]0{1,2}|-?\d+\.0{4,}|-?\d([.,]\d+)?[eE]\+0\d")  # 1.000 may be a thousand
 _MARKS = {"": False, "0": False, "false": False, "1": True, "true": True}
 _MOST_SHOWN = 10
@@ -68,16 +72,16 @@ def given_column(source: Source, given: str, headings: Collection[str]) -> str:
     return found[0]
 
 
-def only_column(source: Source, setting: str, likely: list[str]) -> str:
+def only_column(source: Source, setting: str, likely: list[str], hint: str = "") -> str:
     """Return the one likely column, or refuse with an option that sets `setting` for each."""
     if len(likely) == 1:
         return likely[0]
-    found = f"{source.location}: set `{setting}` to one of {', '.join(likely[:_MOST_SHOWN])}:"
+    found = f"{source.location}: set `{setting}` to one of {', '.join(likely[:_MOST_SHOWN])}{hint}:"
     raise InputError(question(found, *(source.option(**{setting: heading}) for heading in likely[:_MOST_SHOWN])))
 
 
 def split_column(table: Table, source: Source) -> str | None:
-    """Return the column that is called `split`, or in which the names of two roles occur."""
+    """Return the column that is called `split`, that holds the names of two roles, or is like `is_valid`."""
     if given := source.split_column:
         return None if given == NONE and given not in table.columns else given_column(source, given, table.columns)
     likely = []
@@ -87,7 +91,12 @@ def split_column(table: Table, source: Source) -> str | None:
         if key(heading) == "split":
             return heading
         roles = {role_of(value) for value in column.values[:_MOST_SPLITS]} - {None}
-        if len(roles) > 1 or ("train" in roles and ("split" in key(heading) or named([heading], _SPLIT_NAMES))):
+        is_flag = key(heading).startswith("is") and role_of(key(heading)[2:].removesuffix("image"))
+        if (
+            is_flag
+            or len(roles) > 1
+            or ("train" in roles and ("split" in key(heading) or named([heading], _SPLIT_NAMES)))
+        ):
             likely.append(heading)
     return only_column(source, "split_column", likely) if likely else None
 
@@ -128,53 +137,58 @@ def which_split(source: Source, splits: list[str]) -> InputError:
 def with_label_column(table: Table, source: Source) -> tuple[Table, str]:
     """Return the table and its column of labels: one with a usual name, one made of 0/1 columns, or the only one."""
     columns = table.columns
+    split = split_column(table, source)
+    if source.label_column == ONE_HOT and (merged := _from_one_hot(table, split)):
+        return merged, "label"
     if source.label_column:
         try:
             return table, given_column(source, source.label_column, columns)
         except InputError as error:
             raise NoLabels(str(error)) from None
-    split = split_column(table, source)
     likely = (
         [heading for heading in columns if key(heading) in _LABEL_NAMES]
         or [heading for heading in columns if columns[heading].classes and heading != split]
         or named(columns, _LABEL_NAMES)
         or named(columns, LABEL_NAMES)
     )
-    if not likely and (merged := _from_one_hot(table)):
+    if not likely and (merged := _from_one_hot(table, split)):
+        rivals = [
+            name for name in _columns_left(merged, source, split) if 1 < len(merged.columns[name].values) < table.size
+        ]
+        only_column(source, "label_column", [ONE_HOT, *(name for name in rivals if name in columns)])
         return merged, "label"
-    likely = likely or _columns_left(table, source, split)
+    if not likely:
+        likely = _columns_left(table, source, split)
+        if not (likely and table.has_own_headings):
+            options = [source.option(label_column=name) for name in likely[:_MOST_SHOWN]]
+            raise NoLabels(question(f"{source.location} has no column of labels; set `label_column`.", *options))
     alike = [name for name in (*likely, *named(columns, LABEL_NAMES)) if columns[name].is_like(columns[likely[0]])]
     if not set(likely) <= set(alike) or (len(likely) == 1 and columns[likely[0]].numbers):
-        return table, only_column(source, "label_column", likely)
+        has_marks = sum({"0", "1"} <= set(map(label_text, columns[name].values[:_MOST_SHOWN])) for name in likely) > 1
+        hint = " (or, if each column is a class, mend the table so that each row has one 1, and else only 0)"
+        return table, only_column(source, "label_column", likely, hint * has_marks)
     # Where a class has both a number and a name, the name is the one that other sources can share.
     worded = [name for name in alike if not all(label_text(cell).isdecimal() for cell in columns[name].values if cell)]
     return table, (worded or alike)[0]
 
 
 def _columns_left(table: Table, source: Source, split: str | None) -> list[str]:
-    """Return the columns that may hold labels, though none has a label's name. Refuse a table that has none."""
+    """Return the columns that may hold labels. One in which no value repeats holds ids, captions or the like."""
     taken = [split, source.group_column, *named(table.columns, _GROUP_NAMES)]
     left = [name for name in table.columns if name not in taken and key(name) not in _ROW_NUMBER_NAMES]
-    if table.size > 2 and (repeating := [name for name in left if len(table.columns[name].values) < table.size]):
-        left = repeating  # the others are row numbers, captions or the like
-    elif table.size > _MOST_SHOWN:
-        left = []
-    if not (left and table.has_own_headings):
-        options = [source.option(label_column=name) for name in left[:_MOST_SHOWN]]
-        raise NoLabels(question(f"{source.location} has no column of labels; name one with `label_column`.", *options))
-    return left
+    repeating = [name for name in left if len(table.columns[name].values) < table.size]
+    return repeating if table.size > _MOST_SHOWN or (repeating and table.size > 2) else left
 
 
-def _from_one_hot(table: Table) -> Table | None:
+def _from_one_hot(table: Table, split: str | None) -> Table | None:
     """Return the table with one column `label` for its 0/1 columns, if nearly every row marks one of them.
 
     A row with several marks is repeated, once with each.
     """
-    marks = {}
-    for heading, column in table.columns.items():
-        is_marked = [_MARKS.get(label_text(value).casefold()) for value in column.values[: len(_MARKS) + 1]]
-        if len(column.values) <= len(_MARKS) and None not in is_marked and not all(is_marked):
-            marks[heading] = np.array(is_marked)[column.codes]
+    found = {name: _marks(column) for name, column in table.columns.items() if name != split}
+    marks = {name: own for name, own in found.items() if own is not None}
+    if any(own.any() and not own.all() for own in marks.values()):
+        marks = {name: own for name, own in marks.items() if not own.all()}
     counts = sum(marks.values(), np.zeros(table.size, int))
     if len(marks) < 2 or np.mean(counts > 0) < 0.9 or np.mean(counts == 1) <= 0.5:
         return None
@@ -183,6 +197,12 @@ def _from_one_hot(table: Table) -> Table | None:
     columns = {name: replace(own, codes=own.codes[rows]) for name, own in table.columns.items() if name not in marks}
     columns["label"] = Column([*names, ""], places, place=f"{len(marks)} columns of 0 and 1")
     return replace(table, size=len(rows), columns=columns, images=lambda name, part: table.images(name, rows[part]))
+
+
+def _marks(column: Column) -> np.ndarray | None:
+    """Return a mask of the rows that say 1 or true, or None if the column holds more than such marks."""
+    marks = [_MARKS.get(label_text(value).casefold()) for value in column.values[: len(_MARKS) + 1]]
+    return None if None in marks or len(marks) > len(_MARKS) else np.array(marks)[column.codes]
 
 
 def labels_in(column: Column, rows: np.ndarray) -> tuple[np.ndarray, list[str] | None]:
@@ -200,6 +220,8 @@ def label_text(cell: str) -> str:
     ('3', '', 'red fox')
     """
     text = cell.strip()
+    if text.isdecimal():
+        text = unicodedata.normalize("NFKC", text)  # full-width digits
     if _WRITTEN_AS_FLOAT.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         text = str(int(number))
     return "" if _NO_LABEL.fullmatch(text) else text

@@ -112,14 +112,9 @@ def tree_table(
     if not source.class_folders and sidecar(0, ".cls") is not None:
         texts = ((sidecar(row, ".cls") or b"").decode("utf-8-sig", "replace").strip() for row in range(len(paths)))
         labels = Column.typed([int(text) if text.isdecimal() else text or None for text in texts])
-        return Table.of(images, label=replace(labels, place="the .cls files"))
+        return Table.of(images, {"label": replace(labels, place="the .cls files")})
     if tops.values == [""] and sidecar(0, ".json") is not None:
-        try:
-            return Table.of(
-                images, **columns_of([dict(json.loads(sidecar(row, ".json") or "{}")) for row in range(len(paths))])
-            )
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"{images}: a .json file beside an image holds no JSON record: {error}") from error
+        return Table.of(images, columns_of([_record(sidecar(row, ".json")) for row in range(len(paths))]))
     if _UNLABELLED in tops.values:
         kept = tops.codes != tops.values.index(_UNLABELLED)
         images = images.take(kept).noting(f"left out {len(kept) - kept.sum():,} images in {_UNLABELLED}/")
@@ -127,7 +122,14 @@ def tree_table(
     label_of = {name: label for label, name in enumerate(sorted(filter(None, tops.values)))}
     classes = [unicodedata.normalize("NFC", name) for name in label_of]  # macOS writes an accent as two code points
     numbers = [label_of.get(name, -1) for name in tops.values]
-    return Table.of(images, label=replace(tops, numbers=numbers, classes=classes, place=BY_FOLDER))
+    return Table.of(images, {"label": replace(tops, numbers=numbers, classes=classes, place=BY_FOLDER)})
+
+
+def _record(content: bytes | None) -> dict:
+    try:
+        return dict(json.loads(content or "{}"))
+    except (ValueError, TypeError, RecursionError):  # the image then has no label
+        return {}
 
 
 def class_folders(table: Table) -> list[str] | None:

@@ -5,9 +5,9 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class Finder:
         given = [folder for at in places for folder in ([at] if os.path.exists(at) else sorted(glob.glob(at)) or [at])]
         self.folders = given or [str(source.location.parent), str(source.root)]
         self._names_in = cache(_names_in)
-        self._index = cache(_index)
+        self._index = cache(partial(_index, cache(_images_under)))
 
     def _find(self, path: str, folder: str) -> str | None:
         """Return the path of a listed file from `folder`, or None if it is not there.
@@ -51,8 +51,8 @@ class Finder:
         lists also has class folders that ILSVRC's own val/ has not.
         """
         slashed = path.replace("\\", "/")
-        parent, _, name = slashed.rpartition("/")
-        names = self._names_in(folder, parent)
+        parent, slash, name = slashed.rpartition("/")
+        names = self._names_in(folder, parent + slash)
         if name in names:
             return slashed
         if len(endings := [ending for ending in _USUAL_SUFFIXES if name + ending in names]) == 1:
@@ -64,19 +64,15 @@ class Finder:
     def _search(self, path: str) -> tuple[str, list[str]]:
         """Return a folder, and the files under it that end as a path does. Of a whole path, the longest end counts."""
         path = unicodedata.normalize("NFC", path.replace("\\", "/"))
+        suffix = path[path.rfind(".") :] if has_image_suffix(path) else ""
+        stem = path.removesuffix(suffix)
         is_whole = _WHOLE_PATH.match(path)
-        has_suffix = has_image_suffix(path)
-        name = path.rpartition("/")[2]
-        searches = [self.folders] if self.source.images else [[at] for at in self.folders[: 2 if is_whole else 1]]
-        for folders in searches:
-            base, index = self._index(*folders)
-            found = []
-            for own in index.get(name.rpartition(".")[0] if has_suffix else name, ()):
-                end = unicodedata.normalize("NFC", f"/{own if has_suffix else own.rpartition('.')[0]}")
-                if path.endswith(end) if is_whole else end.endswith(f"/{path}"):
-                    found.append(own)
-            if found:
-                return base, [max(found, key=len)] if is_whole else found
+        ends = [stem[slash.end() :] for slash in re.finditer("/", stem)] if is_whole else [stem]
+        for folders in [self.folders] if self.source.images else [[at] for at in self.folders[: 2 if is_whole else 1]]:
+            base, index = self._index(0 if is_whole else path.count("/") + 1, *folders)
+            for end in ends:
+                if found := [own for own in index.get(end, ()) if own.endswith(suffix)]:
+                    return base, found
         return self.folders[0], []
 
     def holds(self, path: str) -> bool:
@@ -125,7 +121,12 @@ class Finder:
             rows_under = defaultdict(set)
             for row, (path, found) in enumerate(zip(paths, matches, strict=True)):
                 for own in found:
-                    rows_under[str(Path(base, own).parents[path.replace("\\", "/").count("/")])].add(row)
+                    above = own.split("/")[: -1 - path.replace("\\", "/").count("/")]
+                    rows_under[os.path.join(base, *above)].add(row)
+            require(
+                len({own.rpartition(".")[0] for own in several}) > 1,
+                f"{origin}: add the suffix to the paths, as one fits both {' and '.join(several[:2])}",
+            )
             raise self._which_folder(
                 origin, [os.path.join(base, own) for own in several], _covers(rows_under, len(paths))
             )
@@ -174,15 +175,23 @@ def _names_in(folder: str, parent: str) -> frozenset[str]:
     return frozenset()
 
 
-def _index(*folders: str) -> tuple[str, dict[str, list[str]]]:
-    """Return the folder that holds all `folders`, and the paths from it of their images, by name without suffix."""
+def _images_under(*folders: str) -> tuple[str, list[str]]:
+    """Return the folder that holds all `folders`, and the paths from it of their images."""
     base = folders[0] if len(folders) == 1 else os.path.commonpath([os.path.abspath(at) for at in folders])
-    index = defaultdict(list)
+    paths = []
     for folder in folders:
         start = "" if folder == base else os.path.join(os.path.relpath(folder, base), "")
-        for path in paths_under(Path(folder), on_error=lambda failure: None, by_content=False):
-            index[unicodedata.normalize("NFC", path.rpartition("/")[2].rpartition(".")[0])].append(start + path)
-    return base, dict(index)
+        paths += [start + path for path in paths_under(Path(folder), lambda failure: None, by_content=False)]
+    return base, paths
+
+
+def _index(images_under: Callable[..., tuple[str, list[str]]], depth: int, *folders: str) -> tuple[str, dict]:
+    """Return what `images_under` does, by the last `depth` parts (0 for all) of each path without its suffix."""
+    base, paths = images_under(*folders)
+    index = defaultdict(list)
+    for path in paths:
+        index["/".join(unicodedata.normalize("NFC", path).rpartition(".")[0].split("/")[-depth:])].append(path)
+    return base, index
 
 
 def _covers(rows_under: dict[str, set[int]], count: int) -> list[list[str]]:

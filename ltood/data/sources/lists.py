@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ltood.data.decoding.formats import has_image_suffix
 from ltood.data.images import Files, ImageSet
 from ltood.data.sources.columns import LABEL_NAMES
@@ -52,7 +54,7 @@ def read_list(lines: list[str], finder: Finder) -> Table:
     if _is_numbered(paths, finder):
         numbers, paths = ([path.split(maxsplit=1)[place] for path in paths] for place in (0, -1))
         columns |= _joined_by_number(file.parent, numbers)
-    return finder.table(Column.of(paths), columns, keeps_id=is_sc_ood)
+    return finder.table(Column(paths, np.arange(len(paths))), columns, keeps_id=is_sc_ood)
 
 
 def _is_numbered(paths: list[str], finder: Finder) -> bool:
@@ -132,11 +134,13 @@ def _is_comment(path: str, finder: Finder) -> bool:
 def _label(path: str, text: str, is_sc_ood: bool) -> int:
     require(len(path) <= _MAX_LINE, "it is too long for a path")
     require((text[0] == "{") == is_sc_ood, "SC-OOD lines are mixed with others")
-    with suppress(ValueError, SyntaxError, KeyError, TypeError):
+    try:
         label = ast.literal_eval(text)["sc_label"] if is_sc_ood else int(text)
-        if isinstance(label, int) and label >= -1:
-            return label
-    raise InputError(f"expected {'a dict with an integer sc_label' if is_sc_ood else 'a label'} of -1 or more: {text}")
+    except (ValueError, SyntaxError, KeyError, TypeError):
+        label = None
+    if not isinstance(label, int) or label < -1:
+        raise InputError(f"expected {'a dict with an integer sc_label' if is_sc_ood else 'a label'} from -1 up: {text}")
+    return label
 
 
 def _stated(lines: list[str], start: str) -> str | None:

@@ -14,11 +14,13 @@ def read_records(finder: Finder) -> Table:
     file = finder.source.location
     lines = read_lines(file)
     is_by_line = file.suffix.lower() != ".json"
+    text = "\n".join(f"{line}," if is_by_line and line.strip() else line for line in lines)
+    del lines
     try:
-        content = json.loads("[" + ",".join(filter(str.strip, lines)) + "]" if is_by_line else "\n".join(lines))
+        content = json.loads(f"[{text.rstrip()[:-1]}]" if is_by_line else text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not {'one JSON record a line' if is_by_line else 'JSON'}: {error}") from error
-    del lines
+    del text
     if isinstance(content, dict) and "images" in content:
         try:
             return _coco(content, finder)

@@ -67,14 +67,20 @@ class Source:
     def option(self, **changes: Any) -> str:
         """Return the command-line option that gives this source with some changes.
 
-        A part of `data.train` is changed through the whole, so that the other parts are kept.
+        The training part of `data.train`, like any part of one table, is changed through the whole, to keep the rest.
 
         >>> print(Source("my list.csv").option(label_column="no"))
         --data.train '{path: my list.csv, label_column: '"'"'no'"'"'}'
         """
         source = replace(self, part_of=None, **changes)
-        if self.part_of and not changes.keys() & {"path", "split"}:
+        if (
+            self.part_of
+            and (self.role == "train" or self.path == self.part_of)
+            and not changes.keys() & {"path", "split"}
+        ):
             source = replace(source, path=self.part_of, split=None, key="data.train")
+        elif self.part_of and self.role != "train":
+            source = replace(source, limit=None)
         settings = {
             name: own[0] if isinstance(own, list) and len(own) == 1 else own for name, own in source.settings().items()
         }

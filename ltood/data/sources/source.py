@@ -32,6 +32,7 @@ from ltood.runtime.progress import note
 _ARCHIVES = (".tar", ".zip")
 _RECORDS = (".json", ".jsonl", ".ndjson")
 _TABLES = (*SHEETS, *_RECORDS, ".parquet", ".txt")
+_METADATA = ("metadata.", "_classes.")  # as Hugging Face and Roboflow call the table of a folder
 _MOST_TABLES = 20  # that are looked at in one folder
 _NAMES_IMAGE = re.compile(rb"\.(jpe?g|png|tiff?|bmp|webp|heic)\b", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"(^|[-_. ])(part|shard|chunk|batch|data)?\d+([-_. ].*)?$")
@@ -141,7 +142,7 @@ def _read_folder(source: Source) -> Table:
     table = folder_table(source)
     folders = class_folders(table)
     has_classes = folders is not None and len(folders) > 1 and "" not in folders
-    rivals = _label_tables(source) if source.labelled and not source.class_folders else {}
+    rivals = _label_tables(source, has_classes) if source.labelled and not source.class_folders else {}
     rivals = {name: own for name, own in rivals.items() if not (has_classes and own and _repeats_folders(own, source))}
     if len(rivals) == 1 and not has_classes and (only := next(iter(rivals.values()))) and only.size >= table.size:
         return replace(only, notes=(f"read {next(iter(rivals))}",))
@@ -168,7 +169,7 @@ def _table_files(folder: Path) -> list[str]:
     return sorted(tables, key=lambda name: name.lower().endswith((".txt", ".json")))[:_MOST_TABLES]
 
 
-def _label_tables(source: Source) -> dict[str, Table | None]:
+def _label_tables(source: Source, has_classes: bool) -> dict[str, Table | None]:
     """Return the files in a folder that label images, each with its table, or with None if that cannot be read."""
     tables: dict[str, Table | None] = {}
     for name in _table_files(source.location):
@@ -178,9 +179,8 @@ def _label_tables(source: Source) -> dict[str, Table | None]:
                 continue
         try:
             table, _ = _table(inner)
-            usual = named(table.columns, columns.LABEL_NAMES)
-            counts = {heading: len(column.values) for heading, column in table.columns.items()}
-            if any(count > 1 and (count < table.size or heading in usual) for heading, count in counts.items()):
+            is_meant = not has_classes and name.lower().startswith(_METADATA) and table.columns
+            if is_meant or _may_label(table):
                 tables[name] = table
                 table.images(name, np.arange(min(table.size, HEAD)))
         except NoImages:
@@ -188,7 +188,13 @@ def _label_tables(source: Source) -> dict[str, Table | None]:
         except InputError:
             if not name.lower().endswith((".txt", ".json")):
                 tables.setdefault(name, None)
-    return tables
+    return {name: own for name, own in tables.items() if own and named(own.columns, columns.LABEL_NAMES)} or tables
+
+
+def _may_label(table: Table) -> bool:
+    """Return whether a column tells rows apart, and either has a label's name or gives several rows one value."""
+    counts = {heading: len(column.values) for heading, column in table.columns.items()}
+    return any(count > 1 and (count < table.size or named([own], columns.LABEL_NAMES)) for own, count in counts.items())
 
 
 def _repeats_folders(table: Table, source: Source) -> bool:

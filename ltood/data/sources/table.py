@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -89,9 +90,9 @@ class Table:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, images: ImageSet, **columns: Column) -> Self:
+    def of(cls, images: ImageSet, columns: dict[str, Column] | None = None) -> Self:
         """Return the table of images that are open already."""
-        return cls(len(images), columns, lambda origin, rows: images.take(rows))
+        return cls(len(images), columns or {}, lambda origin, rows: images.take(rows))
 
 
 def columns_of(records: Sequence[dict], wanted: Container[str | None] | None = None) -> dict[str, Column]:
@@ -106,7 +107,7 @@ def columns_of(records: Sequence[dict], wanted: Container[str | None] | None = N
 
 def key(name: str) -> str:
     """Return a name in lower case, without spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def named(headings: Iterable[str], usual: Sequence[str]) -> list[str]:
