@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -147,6 +148,7 @@ def _panels(groups: Sequence[SeedGroup], x: str, y: str) -> tuple[Figure, list[A
 def _with_legend(figure: Figure) -> Figure:
     """Give the panels one legend, above them."""
     entries = {text: line for axes in figure.axes for line, text in zip(*axes.get_legend_handles_labels(), strict=True)}
+    place: Literal["outside upper center", "upper center"]
     place = "outside upper center" if figure.get_layout_engine() else "upper center"
     figure.legend(entries.values(), entries, loc=place, ncols=5, columnspacing=1, handlelength=1.2)
     return figure

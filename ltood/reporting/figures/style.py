@@ -51,7 +51,7 @@ def styled() -> Iterator[None]:
 
 def new_axes(x: str, y: str, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Figure, Axes]:
     figure = Figure(size)
-    figure.subplots_adjust(0.68 / size[0], 0.48 / size[1], 1 - 0.12 / size[0], 1 - 0.28 / size[1])
+    figure.subplots_adjust(0.76 / size[0], 0.48 / size[1], 1 - 0.12 / size[0], 1 - 0.28 / size[1])
     return figure, figure.add_subplot(xlabel=x, ylabel=y)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -76,7 +77,9 @@ def print_run(group: SeedGroup, verbose: bool = False) -> None:
     lines = [f"{title}: {figure}" for title, figure in sentences.headlines(group)]
     if not verbose:
         shots = [f"{name}-shot" for name in model.default.scores.groups]
-        dispensable = (["FPR95-ID", "OSCR", "AURC"], model.default.record["sets"], shots)
+        members = Counter(model.results["data"]["ood_groups"].values())
+        repeats = [f"{name} (mean)" for name, sets in members.items() if sets == 1]
+        dispensable = (["FPR95-ID", "OSCR", "AURC", *repeats], model.default.record["sets"], shots)
         tables = [_narrowed(measured, *dispensable) if measured else estimated]
     else:
         tables = [measured, estimated, *decisions.threshold_tables(model)]

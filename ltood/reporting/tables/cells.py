@@ -145,7 +145,7 @@ def ranked(
     rivals: dict[Hashable, list[float]] = defaultdict(list)
     for _, key, contest in entries:
         rivals[contest] += [] if key is None else [key]
-    places = {
+    places: dict[Hashable, int] = {
         (contest, key): place
         for contest, own in rivals.items()
         for place, key in enumerate(sorted(set(own))[: min(2, len(own) - 1)], 1)
