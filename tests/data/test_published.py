@@ -212,7 +212,9 @@ def test_folders_that_are_named_like_splits_or_wrap_the_classes():
         put(f"set/seg_{split}/{name}/{seed}.png", png(seed))
     found = answers("set", "seg_test, seg_train")[0]
     assert {role: sorted(rows) for role, rows in found.items()} == SPLIT
-    shutil.rmtree("set/seg_test")
+    shutil.move("set/seg_test", "outer/seg_test")
+    with pytest.raises(InputError, match=r"--data\.test '{path: outer/seg_test}'"):
+        read("set/seg_train", test="outer")
     assert [sorted(own["train"]) for own in answers("set", "may be no classes")] == [ALL[:9]]
 
 
@@ -227,6 +229,22 @@ def test_a_table_among_class_folders_matters_only_if_it_says_more():
     assert table["train"][0] == (0, "BEE") and sorted(folders["train"]) == ALL
     sheet("set/a.csv", ["path", "label", "set"], *([*row, split] for row, split in zip(rows, SPLITS, strict=True)))
     assert len(answers("set", "a.csv")[0]["test"]) == 3
+
+
+def test_a_table_beside_train_and_test_is_not_passed_over():
+    for (seed, name), split in zip(ALL, SPLITS, strict=True):
+        put(f"set/{split}/{name}/{seed}.png", png(seed))
+    rows = [[f"{split}/{name}/{seed}.png", name, split] for (seed, name), split in zip(ALL, SPLITS, strict=True)]
+    sheet("set/a.csv", ["path", "label", "data set"], *rows)
+    assert sorted(read("set")["test"]) == ALL[9:]
+    sheet("set/a.csv", ["id", "label"], *([seed, "xy"[seed % 2]] for seed in range(9)))
+    table, folders = answers("set", "a.csv lists 9")
+    assert table == {"train": [(seed, "xy"[seed % 2]) for seed in range(9)]} and sorted(folders["test"]) == ALL[9:]
+
+
+def test_keras_arrays_with_one_hot_labels():
+    np.savez("a.npz", x=np.stack([noise(seed, 8, 8) for seed in range(3)]), y=np.eye(3)[[2, 0, 1]])
+    assert read("a.npz") == {"train": [(0, "2"), (1, "0"), (2, "1")]}
 
 
 def table_with(**columns):

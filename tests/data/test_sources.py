@@ -236,7 +236,8 @@ def test_parquet_splits_are_merged_only_on_request(source, stems, tmp_path):
 
 
 def test_parquet_with_splits_in_its_names_or_in_a_column(tmp_path):
-    write_parquet(tmp_path / "hub/train-0.parquet", [0, 1, 1])
+    write_parquet(tmp_path / "hub/train-0.parquet", [0, 1])
+    write_parquet(tmp_path / "hub/train.parquet", [1])
     write_parquet(tmp_path / "hub/validation-0.parquet", [1])
     write_parquet(
         tmp_path / "all.parquet", [0, 1, 1, 1], split=["train", "val", "train", "train"], patient=list("pqqp")

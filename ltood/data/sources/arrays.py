@@ -1,5 +1,6 @@
 """Images in NumPy's files: one .npy array, or an .npz of images and labels. Nothing is ever unpickled."""
 
+import itertools
 import re
 import zipfile
 import zlib
@@ -14,6 +15,7 @@ from ltood.data.sources.table import Column, Table, role_in
 from ltood.errors import InputError, require
 
 _IMAGES = {"images", "image", "imgs", "x", "data"}
+_ADVICE = "call its arrays images and labels, or train_images, train_labels and so on"
 _LABELS = {"labels", "label", "y", "targets"}
 
 
@@ -41,33 +43,21 @@ def read_npz(file: Path) -> Table:
 
     with _explained(file), np.lib.npyio.NpzFile(file) as content:
         names = content.files
-    found = [
-        [name for name in names if words.intersection(re.split(r"[\W_]", name.lower()))] for words in (_IMAGES, _LABELS)
-    ]
-    found[0] = found[0] or names * (len(names) == 1)
-    pictures, labelled = ({role_in(name) or "": name for name in own} for own in found)
-    require(
-        pictures and [len(pictures), len(labelled)] == [len(own) for own in found],
-        f"{file} holds {', '.join(names)}; call its arrays images and labels, or train_images, train_labels and so on",
-    )
-    labels = [
-        load(labelled[split]) if split in labelled else np.full(len(load(name)), -1) for split, name in pictures.items()
-    ]
-    require(all(own.shape and own.size for own in labels), f"{file} has an empty array of labels")
-    cells = [
-        row
-        for own in labels
-        for row in own.reshape(len(own), -1).astype(str if own.dtype.kind == "S" else own.dtype).tolist()
-    ]
-    width = max(map(len, cells))
-    headings = ["label"] if width == 1 else [str(place) for place in range(width)]
-    columns = {
-        name: Column.typed([row[at] if at < len(row) else None for row in cells]) for at, name in enumerate(headings)
-    }
-    sizes = [len(own) for own in labels]
-    columns["split"] = splits = Column(
-        list(pictures), np.repeat(np.arange(len(sizes)), sizes), place="the arrays' names"
-    )
+    pictures = _by_split(file, names, _IMAGES) or ({"": names[0]} if len(names) == 1 else {})
+    require(pictures, f"{file} holds {', '.join(names)}; {_ADVICE}")
+    labelled = _by_split(file, names, _LABELS)
+    cells: list[list] = []
+    sizes = []
+    for split, name in pictures.items():
+        labels = load(labelled[split]) if split in labelled else np.full(len(load(name)), -1)
+        require(labels.ndim and labels.size, f"{file} has no labels for {name}")
+        cells += (labels.astype(str) if labels.dtype.kind == "S" else labels).reshape(len(labels), -1).tolist()
+        sizes.append(len(labels))
+    by_place = list(itertools.zip_longest(*cells))  # several, if the labels are one-hot
+    columns = {"label" if len(by_place) == 1 else str(at): Column.typed(own) for at, own in enumerate(by_place)}
+    splits = Column(list(pictures), np.repeat(np.arange(len(sizes)), sizes), place="the arrays' names")
+    if any(pictures):
+        columns["split"] = splits
 
     def images(origin: str, rows: np.ndarray) -> ImageSet:
         places = np.unique(splits.codes[rows])
@@ -76,6 +66,14 @@ def read_npz(file: Path) -> Table:
         return ImageSet.joined(origin, parts).take(np.cumsum(np.isin(splits.codes, places))[rows] - 1)
 
     return Table(len(cells), columns, images)
+
+
+def _by_split(file: Path, names: list[str], words: set[str]) -> dict[str, str]:
+    """Return the names that have one of the words, by the split that they name."""
+    found = [name for name in names if words.intersection(re.split(r"[\W_]", name.lower()))]
+    by_split = {role_in(name) or "": name for name in found}
+    require(len(by_split) == len(found), f"{file} holds {', '.join(found)}; {_ADVICE}")
+    return by_split
 
 
 def _images(file: Path, origin: str, array: np.ndarray) -> ImageSet:

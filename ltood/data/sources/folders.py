@@ -148,16 +148,20 @@ def require_classes(table: Table, source: Source) -> None:
     nested = [
         name for name in names if name and (source.location / name).is_dir() and _wraps(source.location / name, names)
     ]
-    by_role = {role: name for name in names if (role := role_in(name))}
-    are_splits = len(by_role) > 1 and 2 * sum(bool(role_in(name)) for name in names) >= len(names)
+    roles = list(filter(None, map(role_in, names)))
+    are_splits = 2 * len(roles) >= len(names) and (len(set(roles)) > 1 or len(names) == len(nested))
     if are_splits or (nested and source.role == "train"):
-        parts = {role: by_role[role] for role in ("train", "val", "test") if by_role.get(role) in nested}
-        parts = parts if "train" in parts and source.role == "train" else {}
-        together = " ".join(source.option(path=source.inside(parts[role]).path, key=f"data.{role}") for role in parts)
-        options = [together] if together else [source.option(path=source.inside(name).path) for name in nested]
-        options += [source.option(class_folders=True)] * (len(names) > 1)
+        options = options_for(source, nested) + [source.option(class_folders=True)] * (len(names) > 1)
         found = f"{source.location}: its folders ({', '.join(names[:10])}) may be no classes. Say what to read:"
         raise InputError(question(found, *options))
+
+
+def options_for(source: Source, names: list[str]) -> list[str]:
+    """Return an option for each name in a source's folder, or one for all if they are named after different splits."""
+    paths = {role_in(name): source.inside(name).path for name in names}
+    if source.role == "train" and len(paths) == len(names) and {"train"} <= set(paths) <= {"train", "val", "test"}:
+        return [" ".join(source.option(path=path, key=f"data.{role}") for role, path in paths.items())]
+    return [source.option(path=source.inside(name).path) for name in names]
 
 
 def _wraps(folder: Path, siblings: list[str]) -> bool:
