@@ -86,5 +86,11 @@ def _located(source: object, name: str, root: Path | None) -> dict[str, Any]:
     source = {"path": os.fspath(source)} if isinstance(source, str | os.PathLike) else source
     if not (isinstance(source, dict) and source.get("path")):
         raise InputError(f"data.ood.{name} must be a path, or a mapping with one")
-    found = {key: (root or Path()) / os.path.expanduser(source[key]) for key in ("path", "images") if key in source}
-    return source | {key: os.path.abspath(path) for key, path in found.items() if path.exists() or "*" in path.name}
+
+    def located(given: StrPath | list[StrPath]) -> object:
+        if isinstance(given, list):
+            return [located(one) for one in given]
+        path = (root or Path()) / os.path.expanduser(given)
+        return os.path.abspath(path) if path.exists() or "*" in path.name else given
+
+    return source | {key: located(source[key]) for key in ("path", "images") if key in source}

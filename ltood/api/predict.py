@@ -42,7 +42,7 @@ def predict(
 
     Args:
         run: A finished run's folder.
-        images: Image files, or folders of them.
+        images: Image files, folders of them, or any source that `train` takes.
         output: The CSV file to write. An existing file is replaced only if it holds earlier predictions.
         page: An HTML page of the rejected images to write as well. It too replaces only its own kind.
         detector: One that the run evaluated; by default the run's default.
@@ -56,6 +56,8 @@ def predict(
     """
     output, page = Path(output).expanduser(), Path(page).expanduser() if page else None
     files.require_replaceable(output, "an earlier table of predictions", _holds_predictions)
+    is_input = output.exists() and any(path.exists() and path.samefile(output) for path in map(Path, as_paths(images)))
+    require(not is_input, f"{output} lists the images to predict, so it stays. Choose another name.")
     if page:
         require(page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
         require(page.resolve() != output.resolve(), "--page and --output must be two files")

@@ -11,7 +11,7 @@ import torch
 from ltood import files
 from ltood.checkpoints import state
 from ltood.checkpoints.foreign import custom
-from ltood.checkpoints.foreign.reading import Request
+from ltood.checkpoints.foreign.reading import LoadOptions
 from ltood.data.preprocessing import Preprocessing
 from ltood.errors import InputError, require
 from ltood.models import backbones
@@ -118,7 +118,7 @@ def require_same_code(recorded: dict[str, str], present: dict[str, str]) -> None
     )
 
 
-def read_own(content: object, request: Request, network: custom.Network | None) -> Classifier:
+def read_own(content: object, request: LoadOptions, network: custom.Network | None) -> Classifier:
     """Return the model in one of ltood's own checkpoints."""
     require(isinstance(content, dict) and {"ltood", "state_dict"} <= content.keys(), "it is not ltood's own checkpoint")
     assert isinstance(content, dict)

@@ -78,7 +78,7 @@ class Extractor:
         loader = EvalLoader(images, self.model.preprocessing, self.device, self.workers, *processes.rank_and_size())
         keeps_logits = logits or self.model.head.affine()[0] is None
         if self.cache:
-            share = self._through_cache(self.cache, images.take(loader.share), keeps_logits)
+            share = self._through_cache(self.cache, images.take(list(loader.share)), keeps_logits)
         else:
             outputs: Outputs = {}
             for rows, batch in self._run(loader, keeps_logits):

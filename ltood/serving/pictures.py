@@ -13,6 +13,7 @@ from PIL import Image, ImageSequence
 from ltood.data.decoding import decode
 from ltood.data.decoding.formats import explained
 from ltood.data.sources.folders import walk
+from ltood.data.sources.source import all_images, is_data_set
 from ltood.errors import InputError, require
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | bytearray | memoryview | IO[bytes] | np.ndarray | torch.Tensor
@@ -32,7 +33,7 @@ class Taken(NamedTuple):
 def can_wait(given: Pictures) -> bool:
     """Return whether `given` may be read after the call that took it: a folder, a list of paths, or a stream."""
     if _is_single(given):
-        return isinstance(given, str | os.PathLike) and os.path.isdir(given)
+        return isinstance(given, str | os.PathLike) and (os.path.isdir(given) or is_data_set(given))
     if isinstance(given, Collection):
         return all(isinstance(item, str | os.PathLike) for item in given)
     return not isinstance(given, ImageSequence.Iterator)  # its file is the caller's to close
@@ -48,6 +49,8 @@ def take_each(given: Pictures, bits: int | None) -> Iterator[Taken]:
             yield from (_take(image, bits) for image in ([values] if is_one_image else _images_in(values)))
         elif isinstance(item, np.ndarray):
             yield from (_take(image, bits) for image in _images_in(item))
+        elif isinstance(item, str | os.PathLike) and is_data_set(item):
+            yield from _images_of(item, bits)
         elif isinstance(item, str | os.PathLike) and os.path.isdir(item):
             yield from _files_in(Path(item), bits)
         else:
@@ -71,6 +74,17 @@ def _images_in(array: np.ndarray) -> Iterable[np.ndarray]:
         "Pass array[None] for one image, or array[:, None] for a batch.",
     )
     return array if array.ndim == 4 or may_be_grey_batch else [array]
+
+
+def _images_of(data_set: str | os.PathLike[str], bits: int | None) -> Iterator[Taken]:
+    """Yield the images of all of a data set's splits, or one failure if it cannot be read."""
+    try:
+        images = all_images(data_set)
+    except InputError as error:
+        yield Taken(os.fspath(data_set), partial(_refuse, str(error)))
+        return
+    for index, row in enumerate(images.rows.tolist()):
+        yield Taken(images.name(index), partial(images.store.open, row, bits=bits))
 
 
 def _files_in(folder: Path, bits: int | None) -> Iterator[Taken]:

@@ -98,8 +98,8 @@ class Predictor:
         Anything else has been read when the call returns, so it may then be closed, changed or deleted.
 
         Args:
-            images: A file, a folder, a PIL image, an open file, a file's bytes, or a uint8 or uint16 array of one
-                image or of a batch; or any iterable of these.
+            images: A file, a folder, any source that `train` takes, a PIL image, an open file, a file's bytes, or a
+                uint8 or uint16 array of one image or of a batch; or any iterable of these.
         """
         predictions = (seen.prediction for seen in self.look_at(images))
         return predictions if can_wait(images) else iter(list(predictions))

@@ -83,7 +83,7 @@ class Review:
             groups=[_group_view(group) for group in members if len(group) >= FEWEST_IN_A_GROUP],
             others=[entry for group in members if len(group) < FEWEST_IN_A_GROUP for entry in group],
         )
-        files.write(path, page)
+        files.write(path, page.encode(errors="backslashreplace").decode())  # a file's name may be no UTF-8
 
     def _known(self) -> Embedded | None:
         """Return the training images' features, with the images themselves if they still lie where they lay."""

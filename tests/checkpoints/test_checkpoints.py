@@ -157,7 +157,7 @@ def test_downloads_are_cached_whole_and_checked(run, tmp_path, monkeypatch):
         ("resnet18", {"format": "timm"}),
         ("repvgg_a0", {}),
         ("convnext_atto", {}),
-        ("vit_tiny_patch16_224", {}),
+        ("deit_tiny_patch16_224", {"backbone": "deit_tiny_patch16_224"}),
         ("mobilenetv3_small_050", {"backbone": "mobilenetv3_small_050"}),
     ],
 )
@@ -200,7 +200,7 @@ def test_a_vit_whose_normalisation_is_in_doubt_is_not_guessed(file):
     with torch.device("meta"):
         state = timm.create_model("vit_base_patch16_224").state_dict()
     torch.save({key: torch.zeros(1).expand(value.shape) for key, value in state.items()}, file)
-    with pytest.raises(ltood.InputError, match="differ in normalisation; give --backbone"):
+    with pytest.raises(ltood.InputError, match="but not their normalisation"):
         ltood.load_classifier(file)
 
 

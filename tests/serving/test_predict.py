@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import shutil
+import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -45,6 +47,31 @@ def test_predictions_repeat_the_runs_scores_and_unreadable_files_lose_no_row(run
     assert 100 * right.mean() == pytest.approx(record["accuracy"]["all"])
     rejected = 100 * np.mean([row["decision"] == "reject" for row in found])
     assert rejected == pytest.approx(record["detectors"][default]["threshold"]["id_rejected"]["all"])
+
+
+def test_predict_takes_the_sources_that_train_takes(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    test = read_standard("digits", "test", tmp_path)
+    pictures = [test.open(i) for i in range(6)]
+    (tmp_path / "shards").mkdir()
+    with zipfile.ZipFile("all.zip", "w") as zipped, tarfile.open("shards/0.tar", "w") as shard:
+        for i, picture in enumerate(pictures):
+            picture.save(f"{i}.png")
+            zipped.write(f"{i}.png")
+            shard.add(f"{i}.png")
+    np.save("all.npy", np.stack(pictures))
+    (tmp_path / "all.csv").write_text(
+        "file,split\n" + "".join(f"{i}.png,{['train', 'test'][i > 2]}\n" for i in range(6))
+    )
+    predictor = ltood.Predictor(run)
+    expected = [answer.score for answer in predictor(pictures)]
+    for source in ("all.zip", "shards", "all.npy", "all.csv", "{path: all.csv, image_column: file}"):
+        assert [answer.score for answer in predictor(source)] == pytest.approx(expected, abs=1e-4), source
+    assert len(list(predictor("digits:test"))) == len(test)
+
+    predict(run, "all.csv", output="out.csv")
+    with pytest.raises(ltood.InputError, match="lists the images to predict"):
+        predict(run, "out.csv", output="out.csv")
 
 
 def test_the_threshold_keeps_the_chosen_share_of_val(run):
@@ -93,7 +120,9 @@ def test_predictions_that_the_run_took_as_its_labels_stay(run, tmp_path):
     noise(0).save(tmp_path / "a.png")
     predict(run, tmp_path / "a.png", output=tmp_path / "corrected.csv")
     folder = RunFolder(shutil.copytree(run, tmp_path / "run"))
-    folder.write_config(folder.read_config() | {"data": {"root": str(tmp_path), "train": {"path": "corrected.csv"}}})
+    config = folder.read_config()
+    config["data"] |= {"root": str(tmp_path), "train": {"path": "corrected.csv"}}
+    folder.write_config(config)
     with pytest.raises(ltood.InputError, match=r"corrected\.csv is the run's data\.train"):
         predict(folder.path, tmp_path / "a.png", output=tmp_path / "corrected.csv")
 

@@ -10,6 +10,7 @@ from ltood.api.config.parser import RunConfig
 from ltood.api.job import cluster
 from ltood.api.job.trainer import as_list, devices_a_node, hardware
 from ltood.checkpoints.foreign.custom import Network
+from ltood.data.classes.describe import describe
 from ltood.data.duplicates.identity import is_identified, training_fingerprint
 from ltood.data.splitting.splits import Splits
 from ltood.errors import AlreadyFinishedError, require
@@ -122,15 +123,8 @@ class Job:
 
 
 def announcements(splits: Splits) -> Iterator[str]:
-    """Yield a sentence on each thing that ltood has done to the sets."""
-    for key, copies in splits.left_out.items():
-        for rival, count in copies.items():
-            yield f"Left out of {key}: {count:,} of its images are copies of images in {rival}."
-    if splits.train.groups is not None and (splits.val_from_train or not splits.val):
-        count = len(set(splits.train.groups.tolist()))
-        yield f"data.train has a group column. A split keeps each of its {count:,} groups whole."
-    if splits.held_out and splits.val:
-        yield f"{len(splits.val):,} of the training images are held out, as there is no val set."
+    """Yield what ltood understood of the sets, and what it has done to them."""
+    yield from describe(splits)
     if splits.passed_over:
         yield f"{splits.passed_over:,} images of data.train are passed over, as the model was made without them."
     if change := splits.changed_since_training:

@@ -63,7 +63,6 @@ def _data(job: TrainingJob) -> Iterator[str]:
     """Describe the sets. This decodes every image, which a training does only as it goes."""
     splits, data = job.splits, job.config.datamodule
     names = {key: option_of(role, key).removeprefix("data.") for role, key, _ in splits.items()}
-    yield "Images: " + ", ".join(f"{names[key]} {len(images):,}" for key, images in splits.by_key().items())
     yield from announcements(splits)
     yield from _histogram(splits)
     request = job.model.data_request() if job.is_trained else job.learner.training_request(data)

@@ -21,11 +21,12 @@ from ltood.models.midlevel import inspecting
 from ltood.models.networks import NETWORKS
 
 _SIZES = ("tiny", "small", "base", "large")
+_TIMM_VIT = "patch_embed.proj.weight"
 # By a key of the family, the models that are recognised without --backbone. ResNets are in families.py.
 FAMILIES = {
     "stem.conv_kxk.conv.weight": [f"repvgg_{size}" for size in ("a0", "a1", "a2", "b0", "b1", "b2", "b3")],
     "stages.0.blocks.0.conv_dw.weight": [f"convnext_{size}" for size in ("atto", "femto", "pico", *_SIZES)],
-    "patch_embed.proj.weight": [f"vit_{size}_patch16_224" for size in _SIZES],
+    _TIMM_VIT: [],
     "features.1.0.layer_scale": [f"{TORCHVISION}convnext_{size}" for size in _SIZES],
     "conv_proj.weight": [f"{TORCHVISION}vit_{size}" for size in ("b_16", "b_32", "l_16", "l_32", "h_14")],
 }
@@ -89,6 +90,11 @@ def named_by_arguments(content: object) -> Named | None:
 
 def named_by_keys(state: State) -> Named:
     """Return the common model whose keys and shapes a state dict has."""
+    require(
+        _TIMM_VIT not in state,
+        "it is one of timm's vision transformers, which share their keys but not their normalisation. Name it, as in "
+        "--backbone vit_tiny_patch16_224.augreg_in21k_ft_in1k or --backbone deit_tiny_patch16_224",
+    )
     names = [name for marker, names in FAMILIES.items() if marker in state for name in names]
     given = shapes(state)
     for name in names:
@@ -97,11 +103,6 @@ def named_by_keys(state: State) -> Named:
         own = shapes(backbone.state_dict())
         # A head leaves a few keys over; a deeper model of the same widths leaves at least a block's.
         if own.items() <= given.items() and len(given) - len(own) < 8:
-            tags = timm.list_pretrained(f"{name}.*") if "vit_" in name else []
-            if len({backbones.stock_preprocessing(tag).mean for tag in tags}) > 1:
-                raise InputError(
-                    f"it is a {name}, whose weights differ in normalisation; give --backbone, such as {tags[0]}"
-                )
             return Named(name)
     raise InputError(
         "its keys are like those of a timm or torchvision model, but of none of the common sizes, or some are missing "

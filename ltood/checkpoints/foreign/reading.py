@@ -73,9 +73,6 @@ class LoadOptions:
         require(not unused, f"{reason}; leave out {' and '.join(unused)}")
 
 
-Request = LoadOptions
-
-
 @dataclass(frozen=True)
 class Reading:
     """A model as it was read, and how far its preprocessing can be trusted."""

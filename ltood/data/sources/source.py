@@ -12,7 +12,7 @@ from ltood.data.classes.names import plain, with_names
 from ltood.data.images import ImageSet
 from ltood.data.skipping import without_faults
 from ltood.data.sources import columns
-from ltood.data.sources.folders import class_folders, entries, sub_folders
+from ltood.data.sources.folders import class_folders, entries, sub_folders, walk
 from ltood.data.sources.reading import (
     TABLES,
     label_tables,
@@ -53,6 +53,17 @@ def open_source(value: object, key: str, root: Path, labelled: bool) -> ImageSet
         if not source.part_of or source.role == "train":  # the whole's `limit` is meant for the training images
             images = images.take(slice(source.limit))
         return images if _is_standard(source) else without_faults(replace(images, source=source))
+
+
+def is_data_set(path: str | os.PathLike[str]) -> bool:
+    """Return whether a path stands for images in another way than as one picture or a folder of pictures."""
+    text = os.fspath(path)
+    if os.path.isdir(text):
+        with suppress(InputError, OSError):  # what cannot be listed is reported with the pictures
+            return bool(shards(Path(text))) or (next(walk(Path(text)), None) is None and bool(entries(Path(text))))
+        return False
+    is_named = not os.path.exists(text) and (text.startswith("{") or _is_standard(Source(text)))
+    return is_named or text.lower().endswith((*TABLES, ".npy", ".npz", ".tar", ".zip"))
 
 
 def all_images(path: str | os.PathLike[str]) -> ImageSet:

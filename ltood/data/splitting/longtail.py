@@ -60,8 +60,8 @@ def shot_groups(counts: np.ndarray) -> dict[str, np.ndarray]:
     in_thirds = min(len(sizes), 100)
     further = len(sizes) - in_thirds
     top, bottom = 34 * in_thirds // 100, in_thirds - 1 - 67 * in_thirds // 100
-    top = np.clip(np.sum(sizes > 100), top, top + further)
-    bottom = np.clip(np.sum(sizes < 20), bottom, bottom + further)
+    top = int(np.clip(np.sum(sizes > 100), top, top + further))
+    bottom = int(np.clip(np.sum(sizes < 20), bottom, bottom + further))
     few = counts < max(sizes[-bottom - 1], min(20, largest / 20))
     edge = sizes[-max(bottom, 1)]  # the size that may tie across the cut
     if 2 * edge <= largest and (edge == smallest or 20 * np.sum(sizes == edge) >= in_thirds):

@@ -1,8 +1,8 @@
 """The step from a config's sources to a run's splits."""
 
-import os
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ltood.data.duplicates.checks import identified
 from ltood.data.duplicates.roles import MOST_COPIES, option_of, without_copies
 from ltood.data.images import ImageSet
 from ltood.data.preprocessing import Preprocessing
+from ltood.data.sources.settings import question
 from ltood.data.sources.source import Source, inner_splits, open_source
 from ltood.data.splitting import folds
 from ltood.data.splitting.longtail import leftover, long_tail
@@ -66,8 +67,9 @@ class Sources:
     seconds: dict[str, float] = field(default_factory=dict)
     _opened: dict[str, ImageSet] = field(default_factory=dict)
 
+    @cached_property
     def present(self) -> dict[str, Any]:
-        """Return the sources less the absent optional ones, and with those that lie inside `train`."""
+        """The sources less the absent optional ones, and with those that lie inside `train`."""
 
         def is_present(source: object) -> bool:
             is_absent = isinstance(source, str) and source in self.optional and not (self.root / source).exists()
@@ -78,10 +80,7 @@ class Sources:
             sources[role] = {str(name): source for name, source in self.given[role].items() if is_present(source)}
         train = self.given["train"]
         require(train is not None, "data.train is not set; give --data.train FOLDER, or a --config that names the data")
-        try:
-            inner = inner_splits(train, self.root) if isinstance(train, str | os.PathLike | dict) else {}
-        except (InputError, OSError) as error:
-            raise InputError(f"data.train: {error}") from error
+        inner = inner_splits(train, self.root)
         for role in sources.keys() & inner.keys():
             if sources[role] in (None, {}):
                 sources[role] = {INNER_OOD: inner[role]} if role.startswith("ood") else inner[role]
@@ -95,7 +94,7 @@ class Sources:
 
     def training_source(self) -> ImageSet:
         """Read all of `train`, in its own numbering."""
-        return self.labelled(self.present()["train"], "train")
+        return self.labelled(self.present["train"], "train")
 
     def outliers(self, source: object, option: str, numbering: Numbering | None) -> ImageSet:
         """Read a set without its labels. Only SC-OOD's stay, in `numbering`; with none, those images are dropped."""
@@ -129,7 +128,7 @@ def aux_digests(digests: bytes | None) -> dict[str, np.ndarray]:
 
 def list_splits(sources: Sources, request: Request) -> Splits:
     """Return the sets with their classes matched and a missing `val` made, before any image is checked."""
-    present = sources.present()
+    present = sources.present
     whole = sources.labelled(present["train"], "train")
     given = {
         role: sources.labelled(present[role], role) for role in ("val", "test") if present[role] not in (None, LEFTOVER)
@@ -222,7 +221,7 @@ def _numbered(images: ImageSet, role: str, numbering: Numbering) -> ImageSet:
     try:
         return numbering.apply(images)
     except InputError as error:  # the set may be a config's own, left over from its data
-        raise InputError(f"data.{role}: {error} (`--data.{role} null` does without this set.)") from error
+        raise InputError(question(f"data.{role}: {error}", f"--data.{role} null  # does without this set")) from error
 
 
 def ood_groups(sources: dict[str, Any]) -> dict[str, str]:

@@ -149,7 +149,7 @@ class EvaluatedModel:
     @property
     def shifted(self) -> dict[str, float]:
         """The accuracy on each set of shifted images."""
-        return self.results.get("shifted") or {}
+        return {name: value for name, value in self.results.get("shifted", {}).items() if value is not None}
 
     @property
     def failed(self) -> set[str]:
