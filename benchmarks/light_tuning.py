@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import ltood
 from ltood.data.loading.loaders import EvalLoader
 from ltood.methods import Frozen
-from ltood.models.probe import fit_probe, log_prior_of, probe_loss
+from ltood.models.probe import fit_probe, log_prior_of
 
 EPOCHS = 5
 RATES = (1e-5, 1e-4)
@@ -74,9 +74,9 @@ def main() -> None:
         for _ in range(EPOCHS):
             for rows in torch.randperm(len(labels)).split(32):
                 optimizer.zero_grad()
-                probe_loss(
-                    head, class_token(block, norm, tokens["train"][rows]), labels[rows], offsets, 1e-3
-                ).backward()
+                logits = head(class_token(block, norm, tokens["train"][rows]))
+                loss = nn.functional.cross_entropy(logits + offsets, labels[rows])
+                (loss + 1e-3 * head.weight.square().sum()).backward()
                 optimizer.step()
                 schedule.step()
         report(f"last block at {rate:g}", block, head)

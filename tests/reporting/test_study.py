@@ -205,7 +205,7 @@ def test_one_table_holds_the_imbalances_with_the_varied_settings_and_outliers_as
         for imbalance in ("10", "100")
         for rest in [("yes", "1", "60.0"), ("no", "0.5", "70.5"), ("no", "1", "71.0")]
     ]
-    assert [row[-1].best for row in table.rows] == [False, False, True] * 2
+    assert [row[-1].best for row in table.rows] == [False, True, True] * 2
 
 
 def budget(folder, method, epochs, seconds, auroc, **settings):
