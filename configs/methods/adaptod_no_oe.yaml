@@ -4,7 +4,8 @@ model:
   init_args:
     use_aux: false
     optimizer: {name: sgd, lr: 0.1, weight_decay: 5.0e-4, schedule: cosine, warmup: 0}
-    augment: {trivial: 0, jitter: 0.8, greyscale: 0.2}
+    augment: {trivial: 0, jitter: 0.8, greyscale: 0.2, padding: black}
+    zero_init: false
 data:
   batch_size: 128
 trainer:

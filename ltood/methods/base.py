@@ -68,6 +68,7 @@ class Method(Learner):
         compile: Literal["cudagraphs", "default", "reduce-overhead", "max-autotune"] | None = None,
         cuda_graph: bool | None = None,
         mirror: bool | None = None,
+        zero_init: bool | None = None,
     ) -> None:
         """The network and how it is trained.
 
@@ -84,6 +85,7 @@ class Method(Learner):
             compile: A torch.compile mode for the backbone; or `cudagraphs`, for CUDA graphs with no new kernels.
             cuda_graph: Replay each step as a CUDA graph. By default ltood's own methods and ResNets do, on one GPU.
             mirror: Predict the class from an image and its mirror. Detectors and LES still see the image alone.
+            zero_init: False starts at 1 the BatchNorm scales that timm starts at 0, as the baselines' authors do.
         """
         super().__init__(backbone, stem, image_size, pretrained, backbone_args)
         self.save_hyperparameters(logger=False)
@@ -97,6 +99,7 @@ class Method(Learner):
         self.compile_mode = compile
         self.cuda_graph = cuda_graph
         self.mirror = bool(mirror) and self.augment.flip  # without flips, a mirror image may be of another class
+        self.zero_init = zero_init
         self.timetable: Timetable | None = None
         self.replayed_loss: cuda_graphs.ReplayedLoss | None = None
         self.epoch_loss = EpochLoss(self)
@@ -125,6 +128,9 @@ class Method(Learner):
 
     def build(self, counts: np.ndarray) -> None:
         """Add what the method trains besides `self.classifier`. `counts` are the classes' sizes."""
+
+    def begin_stage(self, index: int) -> None:
+        """Do what is due once, before the first step of a stage."""
 
     def undecayed(self) -> list[nn.Parameter]:
         """Return the parameters that get no weight decay."""
@@ -165,13 +171,16 @@ class Method(Learner):
         return replace(usual, head_args=self.head_args(num_classes), mirror=self.mirror)
 
     def usual_options(self) -> dict[str, object]:
-        return (
-            super().usual_options() | {"mirror": False} | ({} if torch.cuda.is_available() else {"cuda_graph": False})
-        )
+        usual = super().usual_options() | {"mirror": False, "zero_init": True}
+        return usual if torch.cuda.is_available() else usual | {"cuda_graph": False}
 
     def adopt(self, classifier: Classifier, counts: np.ndarray) -> None:
         super().adopt(classifier, counts)
         self._set_counts(counts)
+        for layer in classifier.backbone.modules() if self.zero_init is False else ():
+            if isinstance(layer, nn.BatchNorm2d) and layer.affine and not layer.weight.any():
+                nn.init.ones_(layer.weight)
+        classifier.head.calibrate(counts)
         self.build(counts)
         if self.compile_mode == "cudagraphs":
             classifier.backbone.compile(backend="cudagraphs")

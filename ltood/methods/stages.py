@@ -78,6 +78,7 @@ class EnterStages(Callback):
         if trainer.global_step == timetable.starts[index]:  # otherwise the run has resumed inside the stage
             for optimizer in trainer.optimizers:
                 optimizer.state.clear()
+            pl_module.begin_stage(index)
         stage = timetable.stages[index]
         classifier = pl_module.classifier
         if stage.trains == "all":

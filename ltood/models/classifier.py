@@ -1,5 +1,6 @@
 """The Classifier: preprocessing, a backbone and a head, so that nobody can normalise it wrongly."""
 
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ltood.data.splitting.make import Request
 from ltood.data.splitting.record import Record, Remembered
 from ltood.errors import InputError
 from ltood.models import backbones
-from ltood.models.heads import HEADS, LinearHead
+from ltood.models.heads import HEADS, LinearHead, in_float64
 from ltood.models.midlevel import find_midlevel, listed_midlevel, pool_midlevel
 from ltood.models.networks import NETWORKS
 from ltood.provenance import Provenance
@@ -27,11 +28,12 @@ class Output(NamedTuple):
     midlevel: Tensor | None = None  # each channel's mean and deviation in the last stage but one
     outlier_score: Tensor | None = None  # from a head that has its own; larger is more OOD
     mirrored: Tensor | None = None  # (N, K): the mean logits of the image and its mirror; see `Classifier.look`
+    voted: Tensor | None = None  # (N, K): the head's `votes`, which `Classifier.look` adds too
 
     @property
     def class_logits(self) -> Tensor:
         """What the predicted class comes from."""
-        return self.logits if self.mirrored is None else self.mirrored
+        return next(values for values in (self.mirrored, self.voted, self.logits) if values is not None)
 
     def named(self) -> dict[str, Tensor]:
         """The outputs that this network has, by name. A detector declares which of them it reads."""
@@ -50,6 +52,7 @@ class Architecture:
     head_args: dict[str, Any] = field(default_factory=dict)
     feature_length: float | None = None  # every feature vector is scaled to this length before the head
     mirror: bool = False  # whether the class is predicted from the image and its mirror
+    first_stage: bool = False  # whether it keeps a copy of itself from an earlier stage, whose MSP is its own score
     code: dict[str, str] = field(default_factory=dict)  # digests of the user's own functions and classes in it
 
 
@@ -83,10 +86,10 @@ class Classifier(nn.Module):
             head.linear = linear
         self.backbone = backbone
         self.head = head
+        self.first_stage: Classifier | None = None
         self.midlevel = midlevel or listed_midlevel(backbone)
         self.architecture: Architecture | None = None
         self.provenance = Provenance()
-        self.assumption: str | None = None  # what a checkpoint's reader took the head for, and how to say otherwise
         self.set_preprocessing(preprocessing)
 
     @classmethod
@@ -110,6 +113,8 @@ class Classifier(nn.Module):
         midlevel = listed_midlevel(backbone) or find_midlevel(backbone, preprocessing.size)
         classifier = cls(backbone, head, preprocessing, midlevel)
         classifier.architecture = architecture
+        if architecture.first_stage:
+            classifier.first_stage = deepcopy(classifier).requires_grad_(False)
         return classifier
 
     def set_preprocessing(self, preprocessing: Preprocessing) -> None:
@@ -118,6 +123,8 @@ class Classifier(nn.Module):
         for name in ("mean", "std"):
             values = torch.tensor(getattr(preprocessing, name), device=self.head.linear.weight.device)
             self.register_buffer(name, values[:, None, None], persistent=False)
+        if self.first_stage:
+            self.first_stage.set_preprocessing(preprocessing)
 
     @property
     def num_classes(self) -> int:
@@ -142,8 +149,15 @@ class Classifier(nn.Module):
             raise InputError(
                 f"This model takes uint8 images (N, 3, {size}, {size}), not {images.dtype} {tuple(images.shape)}"
             )
+        output = self.from_features(*self._embed_with_midlevel(images))
+        if self.first_stage is None:
+            return output
+        logits = self.first_stage.head.logits(self.first_stage.embed(images.detach()))
+        return output._replace(outlier_score=-in_float64(logits).softmax(1).amax(1))
+
+    def _embed_with_midlevel(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.midlevel:
-            return self.from_features(self.embed(images))
+            return self.embed(images), None
         pooled: list[Tensor | None] = [None]
         channels_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
 
@@ -152,14 +166,21 @@ class Classifier(nn.Module):
 
         with self.backbone.get_submodule(self.midlevel).register_forward_hook(keep):
             features = self.embed(images)
-        return self.from_features(features, pooled[-1])
+        return features, pooled[-1]
 
     def look(self, images: Tensor) -> Output:
-        """Run `forward`, and add the mirror-averaged logits if the model predicts from two views."""
+        """Run `forward`, and add what else the class is predicted from: the head's votes, or a mirror image too."""
         output = self(images)
+        output = output._replace(voted=self.head.votes(output.features))
         if not self.mirrors:
             return output
-        return output._replace(mirrored=(output.logits + self.head.logits(self.embed(images.flip(3)))) / 2)
+        return output._replace(mirrored=(output.class_logits + self.class_logits(images.flip(3))) / 2)
+
+    def class_logits(self, images: Tensor) -> Tensor:
+        """Return only what the class is predicted from, for one view of each image."""
+        features = self.embed(images)
+        votes = self.head.votes(features)
+        return self.head.logits(features) if votes is None else votes
 
     def from_features(self, features: Tensor, midlevel: Tensor | None = None) -> Output:
         """Run the head alone, on features (N, d) that `forward` or `embed` gave."""
@@ -185,8 +206,7 @@ class Classifier(nn.Module):
             head = architecture.head.replace("_", " ")
             if architecture.feature_length:
                 head = f"cosine (scale {architecture.feature_length:g})"
-        head += f" head ({self.assumption})" if self.assumption else " head"
-        return f"{network}, {self.head.width} features, {self.num_classes} classes, {head}; {self.preprocessing}"
+        return f"{network}, {self.head.width} features, {self.num_classes} classes, {head} head; {self.preprocessing}"
 
     def describe(self) -> dict[str, Any]:
         """Return everything but the weights, as plain values."""

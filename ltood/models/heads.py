@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +10,11 @@ from torch.nn import functional as F
 from ltood.errors import require
 
 TURNS = 4  # quarter turns, the upright image included
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """Return the values as float64, on the CPU if they were on an Apple GPU, which lacks that type."""
+    return (values.cpu() if values.is_mps else values).double()
 
 
 class LinearHead(nn.Module):
@@ -41,7 +47,15 @@ class LinearHead(nn.Module):
         return self(features) if weight is None else F.linear(features, weight, bias)
 
     def outlier_score(self, features: Tensor) -> Tensor | None:
+        """Return the head's own score (N,), larger for more OOD, which the detector `native` reports."""
         return None
+
+    def votes(self, features: Tensor) -> Tensor | None:
+        """Return the log of each class's votes (N, K), if the class is predicted from those and not from the logits."""
+        return None
+
+    def calibrate(self, counts: np.ndarray) -> None:
+        """Take the sizes of the training classes, if the head needs them and has none yet."""
 
 
 class RotatedHead(LinearHead):
@@ -53,23 +67,40 @@ class RotatedHead(LinearHead):
 
 
 class OutlierClassHead(LinearHead):
-    """COCL's: one more column, the last, for outliers."""
+    """COCL's: one more column, the last, for outliers. If `calibrated`, the class logits lose their log prior."""
 
-    def __init__(self, width: int, classes: int) -> None:
+    log_prior: Tensor  # (K + 1,), with 0 for the outliers; all 0 until `calibrate`
+
+    def __init__(self, width: int, classes: int, calibrated: bool = False) -> None:
         super().__init__(width, classes + 1)
         self.classes = classes
+        self.calibrated = calibrated
+        self.register_buffer("log_prior", torch.zeros(classes + 1), persistent=calibrated)
+
+    def calibrate(self, counts: np.ndarray) -> None:
+        if self.calibrated and not self.log_prior.any():
+            sizes = torch.as_tensor(counts).clamp(min=1)
+            self.log_prior[:-1] = (sizes / sizes.sum()).log()
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        return self.linear.weight[:-1], (self.linear.bias - self.log_prior)[:-1]
 
     def outlier_score(self, features: Tensor) -> Tensor:
-        return self(features).double().softmax(1)[:, -1]
+        return in_float64(self(features) - self.log_prior).softmax(1)[:, -1]
 
 
 class AbstainingHead(LinearHead):
-    """EAT's: three heads, each with `abstain` columns before the classes'. The logits are their mean."""
+    """EAT's: three heads, each with `abstain` columns before the classes'. The logits are their mean.
 
-    def __init__(self, width: int, classes: int, abstain: int) -> None:
+    If `voting`, the class is predicted from the mean of their softmaxes.
+    """
+
+    def __init__(self, width: int, classes: int, abstain: int, voting: bool = False) -> None:
         super().__init__(width, 3 * (abstain + classes))
         self.classes = classes
         self.abstain = abstain
+        self.voting = voting
+        self.register_buffer("voters", torch.tensor(3), persistent=voting)  # so that a model that votes has its own id
 
     def forward(self, features: Tensor) -> Tensor:
         return self.linear(features).unflatten(1, (3, -1))
@@ -79,20 +110,27 @@ class AbstainingHead(LinearHead):
         return weight[self.abstain :], bias[self.abstain :]
 
     def outlier_score(self, features: Tensor) -> Tensor:
-        return self(features).double().softmax(2)[:, :, : self.abstain].sum((1, 2))
+        return in_float64(self(features)).softmax(2)[:, :, : self.abstain].sum((1, 2))
+
+    def votes(self, features: Tensor) -> Tensor | None:
+        return self(features).log_softmax(2)[:, :, self.abstain :].logsumexp(1) if self.voting else None
 
 
 class CalibratedHead(LinearHead):
-    """PATT's: its score is the energy of features that are weighted by `calibration`."""
+    """PATT's: its score is the energy of features weighted by `calibration`. With `in_logits`, they give the logits."""
 
     calibration: Tensor
 
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, width: int, classes: int, in_logits: bool = False) -> None:
         super().__init__(width, classes)
+        self.in_logits = in_logits
         self.register_buffer("calibration", torch.ones(width))
 
+    def affine(self) -> tuple[Tensor, Tensor]:
+        return self.linear.weight * self.calibration if self.in_logits else self.linear.weight, self.linear.bias
+
     def outlier_score(self, features: Tensor) -> Tensor:
-        return -self(features * self.calibration).double().logsumexp(1)
+        return -in_float64(self(features * self.calibration)).logsumexp(1)
 
 
 class DividedHead(LinearHead):

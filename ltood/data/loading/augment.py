@@ -33,6 +33,7 @@ class Augment:
         jitter: Chance of colour jitter (brightness, contrast and saturation 0.4, hue 0.1).
         greyscale: Chance of losing all colour.
         cutout: Side of a blanked square, as a share of the image's side.
+        padding: What a shift or a rotation brings in from beyond the border; by default the image's reflection.
     """
 
     crop: Literal["pad", "resized", "none"] = "pad"
@@ -42,6 +43,7 @@ class Augment:
     jitter: float = 0.0
     greyscale: float = 0.0
     cutout: float = 0.0
+    padding: Literal["black"] | None = None
 
     def __post_init__(self) -> None:
         for name in ("min_area", "trivial", "jitter", "greyscale", "cutout"):
@@ -85,7 +87,8 @@ class Augment:
             u = u * width + (1 - width) * (2 * draw[1] - 1)
             v = v * height + (1 - height) * (2 * draw[2] - 1)
         grid = torch.stack(torch.broadcast_tensors(u, v), dim=-1)
-        return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+        is_black = self.padding == "black" and crop != "resized"  # a resized crop lies inside the image
+        return F.grid_sample(x, grid, padding_mode="zeros" if is_black else "reflection", align_corners=False)
 
 
 def _draw_levels(n: int, strength: float, device: torch.device) -> dict[str, Tensor]:

@@ -38,6 +38,7 @@ class COCL(ExposedMethod):
     name = "cocl"
     head = "outlier_class"
     own_detector = "native"
+    revision = 2  # 1 had no calibration
 
     def __init__(
         self, aux_weight: float = 0.05, tail_weight: float = 0.05, head_weight: float = 0.1, **kwargs: Any
@@ -53,6 +54,9 @@ class COCL(ExposedMethod):
         self.aux_weight = aux_weight
         self.tail_weight = tail_weight
         self.head_weight = head_weight
+
+    def head_args(self, num_classes: int) -> dict[str, object]:
+        return {"calibrated": True}
 
     def build(self, counts: np.ndarray) -> None:
         width = self.classifier.head.width

@@ -50,6 +50,7 @@ class EAT(ExposedMethod):
     name = "eat"
     head = "abstaining"
     own_detector = "native"
+    revision = 2  # 1 predicted from the mean logits, and divided the classes of large images as those of small ones
     stage2_prior: Tensor
 
     def __init__(
@@ -63,17 +64,20 @@ class EAT(ExposedMethod):
             stage2_lr_factor: Their learning rate, over the first stage's.
         """
         super().__init__(**kwargs)
-        self.abstain = abstain or 0
+        self.abstain = abstain
         self.stage2 = Stage(stage2_share, lr_factor=stage2_lr_factor, trains="head")
 
-    def head_args(self, num_classes: int) -> dict[str, Any]:
-        self.abstain = self.abstain or (3 if num_classes <= 10 else 30)
-        return {"abstain": self.abstain}
+    def head_args(self, num_classes: int) -> dict[str, object]:
+        return {"abstain": self.abstain or (3 if num_classes <= 10 else 30), "voting": True}
 
     def build(self, counts: np.ndarray) -> None:
-        self.head_share = counts[self.class_rank.numpy() < 0.4 * len(counts)].sum() / counts.sum()
-        # On large images the source leaves the abstention columns out of this stage.
-        extra = [ABSTENTION_COUNT] * self.abstain if self.preprocessing.size <= 64 else []
+        # On large images the source halves the classes, and leaves the abstention columns out of the second stage.
+        is_small = self.preprocessing.size <= 64
+        head_end, tail_start = (0.4, 0.6) if is_small or self.revision == 1 else (0.5, 0.5)
+        self.head_end = head_end * len(counts)
+        self.tail_start = tail_start * len(counts)
+        self.head_share = counts[self.class_rank.numpy() < self.head_end].sum() / counts.sum()
+        extra = [ABSTENTION_COUNT] * self.classifier.head.abstain if is_small else []
         sizes = torch.tensor([*extra, *counts.clip(min=1)], dtype=torch.float32)
         self.register_buffer("stage2_prior", (sizes / sizes.sum()).log(), persistent=False)
 
@@ -90,13 +94,12 @@ class EAT(ExposedMethod):
         known = x[: len(labels)]
         aux = x[len(labels) :]
         rank = self.class_rank[labels]
-        classes = len(self.class_rank)
-        is_head = rank < 0.4 * classes
-        is_tail = rank >= 0.6 * classes
+        is_head = rank < self.head_end
+        is_tail = rank >= self.tail_start
         # As many pairs as an average batch gives, so that the shapes never depend on the data.
         behind = draw_from(is_head, max(round(self.head_share * len(labels)), 1))
         front = draw_from(is_tail, len(behind) + len(aux))
         usable = is_tail[front] & F.pad(is_head[behind], (0, len(aux)), value=True)
         pasted = paste(torch.cat([known[behind], aux]), known[front])
         logits = head(self.classifier.embed(torch.cat([x, pasted]))).split([len(known), len(aux), len(pasted)])
-        return eat_loss(logits[0], labels, logits[2], labels[front], usable, logits[1], self.abstain)
+        return eat_loss(logits[0], labels, logits[2], labels[front], usable, logits[1], head.abstain)

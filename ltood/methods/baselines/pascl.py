@@ -1,5 +1,6 @@
 """PASCL (Wang et al., 2022): outlier exposure, a contrastive term for the tail, then a rebalancing stage."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ltood.data.loading.loaders import Batch
 from ltood.methods.baselines.oe import OE
 from ltood.methods.losses import EXCLUDED, adjusted_cross_entropy, full_precision, masked_mean
 from ltood.methods.stages import Stage
+from ltood.models.classifier import Architecture, Classifier
 
 
 @full_precision
@@ -31,6 +33,7 @@ def partial_contrast(projected: Tensor, labels: Tensor, is_tail: Tensor, tempera
 
 class PASCL(OE):
     name = "pascl"
+    revision = 2  # 1 kept no first stage, and took its score from the final model
 
     def __init__(
         self,
@@ -53,7 +56,11 @@ class PASCL(OE):
         self.given_temperature = temperature
         self.stage2 = Stage(stage2_share, lr_factor=stage2_lr_factor, trains="norms_and_head")
 
+    def architecture(self, num_classes: int, size: int) -> Architecture:
+        return replace(super().architecture(num_classes, size), first_stage=True)
+
     def build(self, counts: np.ndarray) -> None:
+        self.own_detector = "native" if self.classifier.first_stage else "msp"
         is_like_cifar100 = len(counts) == 100 and self.preprocessing.size <= 64
         weight, temperature = (0.02, 0.2) if is_like_cifar100 else (0.1, 0.07)
         self.contrast_weight = weight if self.given_weight is None else self.given_weight
@@ -63,6 +70,25 @@ class PASCL(OE):
 
     def stages(self) -> list[Stage]:
         return [Stage(1 - self.stage2.share, self.exposed(views=2, outliers=1)), self.stage2]
+
+    def begin_stage(self, index: int) -> None:
+        self._keep_first_stage()
+
+    def on_train_batch_end(self, *_: object) -> None:
+        if self.trainer.is_last_batch:  # an evaluation may follow
+            self._keep_first_stage()
+
+    def finished_classifier(self) -> Classifier:
+        if self.trainer.state.fn == "fit":
+            self._keep_first_stage()
+        return super().finished_classifier()
+
+    def _keep_first_stage(self) -> None:
+        """Copy the network to the one that gives the score, unless the second stage has changed it."""
+        model = self.classifier
+        if model.first_stage and self.timetable and self.global_step <= self.timetable.starts[1]:
+            model.first_stage.backbone.load_state_dict(model.backbone.state_dict())
+            model.first_stage.head.load_state_dict(model.head.state_dict())
 
     def loss(self, batch: Batch) -> Tensor:
         features, aux = self.embed(batch)

@@ -14,12 +14,12 @@ from ltood.data.loading.loaders import Batch
 from ltood.methods.exposed import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision, uniformity
 from ltood.methods.stages import Stage, Timetable
+from ltood.models.heads import in_float64
 from ltood.runtime import processes
 
 TEMPERATURE = 0.1
 MAX_KAPPA = 1e5
 CALIBRATION_SHARE = 0.05  # the calibration is gathered over this last part of the steps
-FIRST_VIEW = Augment(trivial=0.4, cutout=0.5)
 
 
 def log_bessel_ratio(kappa_squared: Tensor, order: float) -> Tensor:
@@ -33,13 +33,14 @@ def log_bessel_ratio(kappa_squared: Tensor, order: float) -> Tensor:
 @full_precision
 def isac_loss(features: Tensor, labels: Tensor, class_means: Tensor, log_prior: Tensor) -> Tensor:
     """Implicit semantic augmentation contrast. In float64: it subtracts two numbers near 1e5."""
-    f, means, width = features.double() / TEMPERATURE, class_means.double(), features.shape[1]
+    f, means, width = in_float64(features) / TEMPERATURE, in_float64(class_means), features.shape[1]
     radius = means.norm(dim=1)
     kappa = width * radius / (1 - radius**2)
     kappa = torch.where((kappa > MAX_KAPPA) | (kappa < 0), MAX_KAPPA, kappa)
     moved = kappa**2 + 2 * kappa * (f @ F.normalize(means).T) + f.square().sum(1, keepdim=True)
     logits = log_bessel_ratio(moved.clamp(min=0), width / 2 - 1) - log_bessel_ratio(kappa**2, width / 2 - 1)
-    return adjusted_cross_entropy(logits, labels, log_prior).to(features.dtype)
+    loss = adjusted_cross_entropy(logits, labels.to(f.device), log_prior.to(f.device))
+    return loss.to(features.dtype).to(features.device)
 
 
 def calibration(weight: Tensor, log_prior: Tensor, known: Tensor, aux: Tensor) -> Tensor:
@@ -55,6 +56,7 @@ class PATT(ExposedMethod):
     name = "patt"
     head = "calibrated"
     own_detector = "native"
+    revision = 2  # 1 calibrated only the score, and shifted and cut the first view at any size
     sums: Tensor
 
     def __init__(self, logit_weight: float = 0.5, aux_weight: float = 0.1, epsilon: float = 0.9, **kwargs: Any) -> None:
@@ -71,7 +73,13 @@ class PATT(ExposedMethod):
         self.epsilon = epsilon
         self.contrast_views = replace(self.augment, crop="resized")
 
+    def head_args(self, num_classes: int) -> dict[str, object]:
+        return {"in_logits": True}
+
     def build(self, counts: np.ndarray) -> None:
+        alters = {"cutout": 0.5} if self.preprocessing.size <= 64 or self.revision == 1 else {"jitter": 1.0}
+        crop = "pad" if self.revision == 1 else "none"
+        self.first_view = Augment(crop, flip=self.augment.flip, trivial=0.4, **alters)
         # Of the contrastive views since the start; then, for the calibration, of first views and of outliers.
         self.register_buffer("sums", torch.zeros(3, len(counts), self.classifier.head.width + 1))
 
@@ -87,7 +95,7 @@ class PATT(ExposedMethod):
         labels = batch.labels
         count = len(batch.labels)
         parts = [
-            self.augmented(batch.views[0], batch, replace(FIRST_VIEW, flip=self.augment.flip)),
+            self.augmented(batch.views[0], batch, self.first_view),
             self.augmented(torch.cat(batch.views[1:]), batch, self.contrast_views),
             *([] if batch.aux is None else [self.augmented(batch.aux, batch)]),
         ]

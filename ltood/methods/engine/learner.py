@@ -39,7 +39,10 @@ class Learner(LightningModule):
 
     name: ClassVar[str]
     head: ClassVar[str] = "linear"  # one of ltood's heads, or the lower-case name of a class under `register_head`
-    own_detector: ClassVar[str | None] = None  # the score that the method's authors use
+    own_detector: str | None = None  # the score that the method's authors use
+    # A release that changes what a method trains or predicts raises this, so that its runs are no seeds of earlier
+    # ones. A checkpoint brings its own, and the method then does what it did in that release.
+    revision = 1
     probe: dict[str, float] | None = None  # the arguments of `fit_probe`, if that fits the head
 
     classifier: Classifier
@@ -188,7 +191,7 @@ class Learner(LightningModule):
         metrics: Any = self.val_metrics
         if len(batch.labels):
             with true_float32(self.device), torch.compiler.set_stance("force_eager"):
-                logits = self.classifier.head.logits(self.classifier.embed(batch.images))
+                logits = self.classifier.class_logits(batch.images)
             metrics["loss"].update(F.cross_entropy(logits, batch.labels, reduction="none"))
             metrics["accuracy"].update(100.0 * (logits.argmax(1) == batch.labels))
         for name, metric in metrics.items():
@@ -240,9 +243,13 @@ class Learner(LightningModule):
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         require("ltood" in checkpoint, "This is no checkpoint of an ltood method; try `ltood.load_classifier`")
         saved = own.description_in(checkpoint)
-        if not hasattr(self, "classifier"):  # as in load_from_checkpoint
+        is_new = not hasattr(self, "classifier")  # as in load_from_checkpoint
+        revision = (saved.provenance.settings or {}).get("model.revision", 1)
+        if is_new or revision != self.revision:
+            self.revision = revision
             counts = saved.provenance.class_counts or [1] * saved.architecture.num_classes
             self.adopt(own.build_described(saved), np.array(counts))
+        if is_new:
             self.recorder.starts_trained = True
             return
         own.require_same_code(saved.architecture.code, self.classifier.own_code())

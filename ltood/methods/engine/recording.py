@@ -89,6 +89,7 @@ class Recorder:
         aux = learner.splits.aux
         found: Settings = {"trainer.sync_batchnorm": has_sync, "data.aux": aux and training_fingerprint(aux)[:8]}
         found[CODE] = self.code()
+        found["model.revision"] = learner.revision > 1 and learner.revision
         self._settings = settings | {key: value for key, value in found.items() if value}
 
     def provenance(self) -> Provenance:
