@@ -37,12 +37,13 @@ def compare(
         output: The folder for the runs and report.html.
         methods: all, shipped methods such as pc_erm or pascl, overlay files, or a plug-in's; by default the config's.
         seeds: The seeds.
-        vary: KEY=A,B: an option of train and its values; it may be repeated. In Python, also a mapping to lists.
+        vary: KEY=A,B: an option of train and its values, for the methods that have it; it may be repeated. In Python,
+            also a mapping to lists.
         parallel: Runs at a time, each on its own GPU or cores; by default one for each GPU.
         shard: I/N: of N equal parts of the study, train only part I, from 0. It is for array jobs.
         plugin: A Python file with your own detectors, methods, heads or backbones.
         no_report: Only train, as a sweep's agents do.
-        dry_run: Print each run's command, and train nothing.
+        dry_run: Print each run's command and check its config, but train nothing.
         **options: Those of `train`. `arguments` takes them as the words of a command line.
 
     Returns:
@@ -50,6 +51,7 @@ def compare(
     """
     from ltood.api.finished import Run
     from ltood.api.report import report
+    from ltood.api.studies.checks import require_runnable
     from ltood.api.studies.grid import Study, shard_of
     from ltood.api.studies.runner import run_jobs
     from ltood.api.studies.slots import share_machine
@@ -63,6 +65,7 @@ def compare(
     jobs = shard_of(study.jobs(folder), shard) if shard else study.jobs(folder)
     if dry_run:
         print("\n".join(job.command_line for job in jobs))
+        require_runnable(jobs)
         return []
     failed = run_jobs(jobs, share_machine(jobs, parallel), folder / "logs")
     finished = [job.folder.absolute() for job in jobs if job not in failed]

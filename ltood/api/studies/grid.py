@@ -1,7 +1,9 @@
-"""A study's runs: every method with every combination of the varied options, for every seed."""
+"""A study's runs: every method with every combination of the varied options that it has, for every seed."""
 
 import hashlib
 import itertools
+import json
+import math
 import os
 import re
 import shlex
@@ -15,11 +17,13 @@ import yaml
 
 from ltood import plugins
 from ltood.api.config.files import find_config, resolve_configs, shipped
+from ltood.api.studies.checks import variants_of
 from ltood.errors import require, unknown
 from ltood.reporting.grouping.naming import short_keys
 from ltood.settings import flatten
 
 MOST_RUNS = 10_000
+_YAML = (".yaml", ".yml")
 _SET_BY_COMPARE = {"seed_everything": "--seeds", "output": "--output", "config": "--config or --methods"}
 
 
@@ -73,18 +77,26 @@ class Study:
         varied = self._varied()
         methods = self._methods()
         seeds = list(dict.fromkeys(self.seeds))
-        combinations = list(itertools.islice(itertools.product(*varied.values()), MOST_RUNS + 1))
-        require(len(seeds) * len(methods) * len(combinations) <= MOST_RUNS, f"A study has at most {MOST_RUNS:,} runs")
-        shared = resolve_configs([part for name in self.configs for part in ("--config", name)])
+        count = len(seeds) * len(methods) * math.prod(map(len, varied.values()))
+        require(count <= MOST_RUNS, f"A study has at most {MOST_RUNS:,} runs")
+        # The group comes first, so that the user's own replaces it.
+        shared = [] if "WANDB_RUN_GROUP" in os.environ else [f"--wandb.group={output.absolute().name}"]
+        shared += resolve_configs([part for name in self.configs for part in ("--config", name)])
         shared += [f"--plugin={file}" for file in self.plugins]
-        words = short_keys(list(varied)).values()
-        jobs = []
-        for seed, values, (method, overlay) in itertools.product(seeds, combinations, methods):
-            settings = [_path_safe(word + value) for word, value in zip(words, values, strict=True)]
-            folder = output / "-".join([method, *settings, f"seed{seed}"])
-            own = [f"--{key}={value}" for key, value in zip(varied, values, strict=True)]
-            own += [f"--seed_everything={seed}", f"--output={folder}"]
-            jobs.append(Job(folder, (*shared, *overlay, *self.train_args, *own)))
+        commands = [[*shared, *overlay, *self.train_args] for _, overlay in methods]
+        variants = variants_of(commands, list(varied), any(name.endswith(_YAML) for name in self.methods))
+        words = short_keys(list(varied))
+        planned: dict[tuple[str, ...], Job] = {}  # a method that lacks an option is the same for all its values
+        for seed, values in itertools.product(seeds, itertools.product(*varied.values())):
+            for (method, _), command, variant in zip(methods, commands, variants, strict=True):
+                chosen = {key: value for key, value in zip(varied, values, strict=True) if key in variant.varied}
+                settings = [_path_safe(words[key] + value) for key, value in chosen.items()]
+                folder = output / "-".join([method, *settings, f"seed{seed}"])
+                own = [f"--wandb.varied={json.dumps(variant.differing)}"] if variant.differing else []
+                own += [f"--{key}={value}" for key, value in chosen.items()]
+                args = (*command, *own, f"--seed_everything={seed}", f"--output={folder}")
+                planned[args] = Job(folder, args)
+        jobs = list(planned.values())
         [(folder, uses)] = Counter(job.folder for job in jobs).most_common(1)
         require(uses == 1, f"Two runs would share {folder}; rename one of the methods' files")
         return jobs
@@ -113,7 +125,7 @@ class Study:
         return [(name.removesuffix(".yaml").replace("/", "_").strip("._"), self._overlay(name)) for name in methods]
 
     def _overlay(self, method: str) -> list[str]:
-        if method.endswith((".yaml", ".yml")):
+        if method.endswith(_YAML):
             return resolve_configs(["--config", method])
         if method in shipped_methods():
             return [part for name in shipped_methods()[method] for part in ("--config", str(find_config(name)))]
