@@ -21,6 +21,7 @@ from ltood.data.splitting.make import Request
 from ltood.data.splitting.splits import Splits
 from ltood.errors import require
 from ltood.methods.engine import cuda_graphs, format1
+from ltood.methods.engine.earlier_run import EarlierRun
 from ltood.methods.engine.epoch_loss import EpochLoss
 from ltood.methods.engine.learner import Learner
 from ltood.methods.engine.optimizers import OptimizerConfig
@@ -28,7 +29,7 @@ from ltood.methods.engine.trainer_settings import require_fixed_steps
 from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
 from ltood.models.classifier import Architecture, Classifier
 from ltood.models.probe import log_prior_of
-from ltood.provenance import Progress
+from ltood.provenance import Progress, Provenance
 
 
 class Method(Learner):
@@ -53,6 +54,7 @@ class Method(Learner):
 
     log_prior: Tensor  # (K,), of the whole training set on every device
     class_rank: Tensor  # (K,), 0 for the class with the most images
+    share_done: Tensor  # the share of all steps that come before this one
 
     def __init__(
         self,
@@ -69,6 +71,7 @@ class Method(Learner):
         cuda_graph: bool | None = None,
         mirror: bool | None = None,
         zero_init: bool | None = None,
+        start_from: str | None = None,
     ) -> None:
         """The network and how it is trained.
 
@@ -86,6 +89,8 @@ class Method(Learner):
             cuda_graph: Replay each step as a CUDA graph. By default ltood's own methods and ResNets do, on one GPU.
             mirror: Predict the class from an image and its mirror. Detectors and LES still see the image alone.
             zero_init: False starts at 1 the BatchNorm scales that timm starts at 0, as the baselines' authors do.
+            start_from: An earlier run on the same training images, where `{seed}` stands for this run's seed. Its
+                weights are taken, its cost is added, and it replaces the first stage of a method that has several.
         """
         super().__init__(backbone, stem, image_size, pretrained, backbone_args)
         self.save_hyperparameters(logger=False)
@@ -100,9 +105,12 @@ class Method(Learner):
         self.cuda_graph = cuda_graph
         self.mirror = bool(mirror) and self.augment.flip  # without flips, a mirror image may be of another class
         self.zero_init = zero_init
+        self.start_from = start_from
+        self._start: EarlierRun | None = None  # from the request for its images until its weights are taken
         self.timetable: Timetable | None = None
         self.replayed_loss: cuda_graphs.ReplayedLoss | None = None
         self.epoch_loss = EpochLoss(self)
+        self.register_buffer("share_done", torch.zeros(()), persistent=False)
 
     # What a method may change.
 
@@ -180,6 +188,9 @@ class Method(Learner):
         for layer in classifier.backbone.modules() if self.zero_init is False else ():
             if isinstance(layer, nn.BatchNorm2d) and layer.affine and not layer.weight.any():
                 nn.init.ones_(layer.weight)
+        if self._start:
+            self.recorder.earlier = self._start.hand_over(classifier, self.image_size)
+            self._start = None
         classifier.head.calibrate(counts)
         self.build(counts)
         if self.compile_mode == "cudagraphs":
@@ -194,12 +205,18 @@ class Method(Learner):
         self.register_buffer("class_rank", torch.as_tensor(frequency_rank(counts)).to(self.device), persistent=False)
 
     def training_request(self, data: LongTailData, resumed: Description | None = None) -> Request:
-        request = replace(super().training_request(data, resumed), trained_outliers=None)
+        self.require_outliers(data)
+        if self.start_from and not resumed and not hasattr(self, "classifier"):
+            self._start = EarlierRun(str(self.start_from).replace("{seed}", str(self.seed)))
+        request = self._start.model.data_request() if self._start else super().training_request(data, resumed)
+        return replace(request, trained_outliers=None, aux=slice(self.aux_pool) if self.uses_aux else None)
+
+    def require_outliers(self, data: LongTailData) -> None:
+        """Refuse data without auxiliary outliers, if the method trains on them."""
         require(
             not self.uses_aux or data.sources.given["aux"] is not None,
             f"{self.title} trains on auxiliary outliers: set data.aux, or use a method without them",
         )
-        return replace(request, aux=slice(self.aux_pool)) if self.uses_aux else request
 
     def meet(self, splits: Splits, batch_size: int) -> None:
         size = splits.preprocessing.size if splits.preprocessing else 0
@@ -208,8 +225,12 @@ class Method(Learner):
             batch_size <= len(splits.train),
             f"data.batch_size is {batch_size}, but the training set has only {len(splits.train)} images",
         )
+        if self._start:
+            self._start.require_its_images(splits)
         super().meet(splits, batch_size)
         self._set_counts(splits.counts)
+        for stage in self.stages():
+            stage.resting(self)  # which refuses a wrong name before the training
 
     def check_trainer(self, trainer: Trainer, batch_size: int) -> None:
         super().check_trainer(trainer, batch_size)
@@ -224,9 +245,13 @@ class Method(Learner):
     def feed(self) -> Feed:
         return Feed(self.splits, self.seed, self._needs, self.augment.min_area)
 
+    @property
+    def _skipped_stages(self) -> int:
+        return 1 if self.start_from and len(self.stages()) > 1 else 0
+
     def _needs(self, epoch: int, batch: int) -> Needs:
         if self.timetable is None or (epoch, batch) == (0, 0):
-            return self.stages()[0].needs
+            return self.stages()[self._skipped_stages].needs
         every = self.trainer.accumulate_grad_batches
         step = epoch * math.ceil(self.trainer.num_training_batches / every) + batch // every
         return self.timetable.stages[self.timetable.index_at(step)].needs
@@ -248,7 +273,7 @@ class Method(Learner):
         self.timetable = None
         steps = self.trainer.estimated_stepping_batches
         require(0 < steps < math.inf, "The schedule needs an end: set trainer.max_epochs or max_steps")
-        timetable = self.timetable = Timetable(self.stages(), int(steps))
+        timetable = self.timetable = Timetable(self.stages(), int(steps), self._skipped_stages)
         self.hparams.update(optimizer=asdict(self.optimizer_config), augment=asdict(self.augment), mirror=self.mirror)
         self.recorder.start(timetable.steps)
         config = self.optimizer_config
@@ -257,8 +282,7 @@ class Method(Learner):
         optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused, bf16)
 
         def factor(step: int) -> float:
-            stage = timetable.stages[timetable.index_at(step)]
-            return stage.lr_factor * (1 if stage.constant_lr else config.factor(*timetable.place(step)))
+            return timetable.stages[timetable.index_at(step)].rate(config, *timetable.place(step))
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -275,6 +299,8 @@ class Method(Learner):
         format1.migrate_rates(self.lr_schedulers(), self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert self.timetable is not None
+        self.share_done.fill_(self.global_step / self.timetable.steps)  # in place, so that a CUDA graph sees it
         loss = (self.replayed_loss or self.loss)(batch)
         self.log("train/step_loss", loss, batch_size=len(batch.labels))
         self.epoch_loss.add(loss)
@@ -295,8 +321,10 @@ class Method(Learner):
         super().on_save_checkpoint(checkpoint)
         if self.trainer.state.fn == "fit":
             checkpoint["epoch_loss"] = self.epoch_loss.state()
+            checkpoint["earlier_run"] = self.recorder.earlier and asdict(self.recorder.earlier)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)
         if hasattr(self, "splits") and self.trainer.state.fn == "fit":
             self.epoch_loss.restore(*checkpoint.get("epoch_loss", (0, 0)))
+            self.recorder.earlier = (earlier := checkpoint.get("earlier_run")) and Provenance(**earlier)

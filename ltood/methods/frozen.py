@@ -80,7 +80,14 @@ class Frozen(Learner):
             labels = torch.as_tensor(train.labels, device=self.device)
             tau, decay = self.probe["tau"], self.probe["decay"]
             weight, bias = fit_probe(train.features.to(self.device), labels, self.splits.num_classes, tau, decay)
+            before = self.classifier.further_outputs(sample := train.features[:8].to(self.device))
             self.classifier.head.linear.load_state_dict({"weight": weight, "bias": bias})
+            require(  # or a held-out image's output would come from a fit to that image
+                all(
+                    torch.equal(before[name], after) for name, after in self.classifier.further_outputs(sample).items()
+                ),
+                "On a frozen backbone a head's `outputs` cannot depend on its linear layer; read the logits instead",
+            )
         self.splits = replace(self.splits, folds=assign_folds(train.features.numpy(), train.labels, train.groups))
         self.recorder.cached_images = train.cached
         self._is_fitted = True

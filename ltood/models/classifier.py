@@ -12,7 +12,7 @@ from ltood.data.preprocessing import Preprocessing
 from ltood.data.splitting.format2 import Fingerprint
 from ltood.data.splitting.make import Request
 from ltood.data.splitting.record import Record, Remembered
-from ltood.errors import InputError
+from ltood.errors import InputError, require
 from ltood.models import backbones
 from ltood.models.heads import HEADS, LinearHead, in_float64
 from ltood.models.midlevel import find_midlevel, listed_midlevel, pool_midlevel
@@ -21,7 +21,7 @@ from ltood.provenance import Provenance
 
 
 class Output(NamedTuple):
-    """Everything that the network gives. A new output is added here and in `from_features`."""
+    """Everything that the network gives."""
 
     features: Tensor  # (N, d): the head's input
     logits: Tensor  # (N, K): plain, with no prior added
@@ -29,6 +29,13 @@ class Output(NamedTuple):
     outlier_score: Tensor | None = None  # from a head that has its own; larger is more OOD
     mirrored: Tensor | None = None  # (N, K): the mean logits of the image and its mirror; see `Classifier.look`
     voted: Tensor | None = None  # (N, K): the head's `votes`, which `Classifier.look` adds too
+    further: dict[str, Tensor] | None = None  # the head's `outputs`
+
+    @classmethod
+    def of(cls, named: dict[str, Tensor]) -> "Output":
+        """Undo `named`."""
+        usual = {name: values for name, values in named.items() if name in USUAL_OUTPUTS}
+        return cls(**usual, further={name: named[name] for name in named if name not in usual} or None)
 
     @property
     def class_logits(self) -> Tensor:
@@ -37,7 +44,13 @@ class Output(NamedTuple):
 
     def named(self) -> dict[str, Tensor]:
         """The outputs that this network has, by name. A detector declares which of them it reads."""
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        return {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)} | (
+            self.further or {}
+        )
+
+
+USUAL_OUTPUTS = Output._fields[:-1]
+_TAKEN_NAMES = (*Output._fields, "labels", "weight", "bias", "digests", "self")  # which travel beside the outputs
 
 
 @dataclass
@@ -184,7 +197,17 @@ class Classifier(nn.Module):
 
     def from_features(self, features: Tensor, midlevel: Tensor | None = None) -> Output:
         """Run the head alone, on features (N, d) that `forward` or `embed` gave."""
-        return Output(features, self.head.logits(features), midlevel, self.head.outlier_score(features))
+        logits, score = self.head.logits(features), self.head.outlier_score(features)
+        return Output(features, logits, midlevel, score, further=self.further_outputs(features) or None)
+
+    def further_outputs(self, features: Tensor) -> dict[str, Tensor]:
+        """Return the head's `outputs` as float32, and refuse any that a bank could not hold."""
+        found = self.head.outputs(features)
+        for name, values in found.items():
+            require(name.isidentifier() and name not in _TAKEN_NAMES, f"A head's output cannot be named '{name}'")
+            has_rows = isinstance(values, Tensor) and values.ndim in (1, 2) and values.shape[0] == features.shape[0]
+            require(has_rows, f"The head's output '{name}' must be a tensor (N,) or (N, m), with a row for each image")
+        return {name: values.float() for name, values in found.items()}
 
     def own_code(self, factory: object = None) -> dict[str, str]:
         """Return digests of the user's code in this network, as it is now. `factory` is what built the backbone."""

@@ -50,6 +50,10 @@ class LinearHead(nn.Module):
         """Return the head's own score (N,), larger for more OOD, which the detector `native` reports."""
         return None
 
+    def outputs(self, features: Tensor) -> dict[str, Tensor]:
+        """Return further outputs (N,) or (N, m) by name. A detector reads one by an argument of that name."""
+        return {}
+
     def votes(self, features: Tensor) -> Tensor | None:
         """Return the log of each class's votes (N, K), if the class is predicted from those and not from the logits."""
         return None
@@ -151,6 +155,36 @@ class DividedHead(LinearHead):
         return None, None
 
 
+class ScaledCosineHead(LinearHead):
+    """LDAM's and BCL's: `scale` times the cosine of the features and each class's weights."""
+
+    def __init__(self, width: int, classes: int, scale: float = 30.0) -> None:
+        super().__init__(width, classes)
+        self.scale = scale
+        self.linear = nn.Linear(width, classes, bias=False)
+        self.linear.weight.data = F.normalize(self.linear.weight.data)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(features), F.normalize(self.linear.weight))
+
+    def affine(self) -> tuple[None, None]:
+        return None, None
+
+
+class ClassScaledHead(LinearHead):
+    """MiSLAS's: each class's logit has a learned `scale`."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes)
+        self.scale = nn.Parameter(torch.ones(classes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * self.linear(features)
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        return self.scale[:, None] * self.linear.weight, self.scale * self.linear.bias
+
+
 HEADS: dict[str, type[LinearHead]] = {
     "linear": LinearHead,
     "rotated": RotatedHead,
@@ -158,6 +192,8 @@ HEADS: dict[str, type[LinearHead]] = {
     "abstaining": AbstainingHead,
     "calibrated": CalibratedHead,
     "divided": DividedHead,
+    "scaled_cosine": ScaledCosineHead,
+    "class_scaled": ClassScaledHead,
 }
 
 Head = TypeVar("Head", bound=type[LinearHead])

@@ -26,10 +26,17 @@ class Batch(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a step wants: how many views of each image, and how many auxiliary images for each."""
+    """What a step wants.
+
+    Attributes:
+        views: How many views of each image.
+        aux: How many auxiliary images for each.
+        by_class: Whether every class is drawn equally often, and not every image.
+    """
 
     views: int = 1
     aux: int = 0
+    by_class: bool = False
 
 
 @dataclass
@@ -74,6 +81,8 @@ class TrainLoader:
         epoch, first = self.position()
         needs = [self.needs(epoch, batch) for batch in range(len(self))]
         orders = [self._order(len(self.train), self.batch_size, [self.seed, epoch, 0])]
+        if any(by_class := [need.by_class for need in needs]):
+            orders[0][by_class] = self._order_by_class([self.seed, epoch, 3])[by_class]
         if self.aux is not None:
             size = self.batch_size * max(1, *(need.aux for need in needs))
             orders.append(self._order(len(self.aux), size, [self.seed, epoch, 1]))
@@ -83,6 +92,15 @@ class TrainLoader:
         """This rank's indices, (batches, size / world). A small auxiliary set goes round again."""
         order = np.resize(np.random.default_rng(seed).permutation(count), len(self) * size)
         return order.reshape(len(self), self.world, -1)[:, self.rank]
+
+    def _order_by_class(self, seed: list[int]) -> np.ndarray:
+        """Return this rank's indices, in rounds in which each class gives one of its images, drawn at random."""
+        rng, total = np.random.default_rng(seed), len(self) * self.batch_size
+        sizes = np.unique(self.train.labels, return_counts=True)[1]
+        rounds = np.tile(np.arange(len(sizes)), (math.ceil(total / len(sizes)), 1))
+        classes = rng.permuted(rounds, axis=1).ravel()[:total]
+        places = (sizes.cumsum() - sizes)[classes] + rng.integers(sizes[classes])
+        return self.train.labels.argsort(kind="stable")[places].reshape(len(self), self.world, -1)[:, self.rank]
 
     def _resident(self, epoch: int, first: int, needs: list[Needs], orders: list[np.ndarray]) -> Iterator[Batch]:
         if not self.stores:

@@ -37,7 +37,7 @@ class AdaptOD(ExposedMethod):
         super().__init__(**kwargs)
         needs = self.exposed(views=1, outliers=2)
         self.stage2 = Stage(
-            stage2_share, needs, stage2_lr_factor, constant_lr=True, trains="head", frozen_statistics=True
+            stage2_share, needs, stage2_lr_factor, schedule="constant", trains="head", frozen_statistics=True
         )
 
     def stages(self) -> list[Stage]:

@@ -10,6 +10,8 @@ from torch import nn
 from ltood.errors import require
 from ltood.methods.engine.muon import Muon
 
+Schedule = Literal["cosine", "linear", "step", "constant"]
+
 
 @dataclass
 class OptimizerConfig:
@@ -17,33 +19,37 @@ class OptimizerConfig:
 
     Args:
         name: `muon` orthogonalises the backbone's matrices and runs SGD on the rest. `sgd` has Nesterov
-            momentum. `adam` has coupled weight decay, and `adamw` and `muon` decoupled.
+            momentum, and `heavy_ball` is SGD with plain momentum. `adam` has coupled weight decay, and `adamw` and
+            `muon` decoupled.
         lr: Peak learning rate.
         weight_decay: Weight decay.
-        momentum: Of `sgd` and `muon`.
-        schedule: After the warm-up. `step` divides by 10 at 60% and 80% of the steps.
+        momentum: Of `sgd`, `heavy_ball` and `muon`.
+        schedule: After the warm-up. `step` divides by 10 at each of the `milestones`.
         warmup: Share of the steps with a linear rise.
         least_warmup_steps: A rise has at least so many steps, or half of all. A steeper one wrecks a short run.
         final_lr: Where `cosine` and `linear` end.
         rest_lr: With `muon`, SGD's learning rate for the head, biases and norms. Ten times the default suits a
             ResNet on CIFAR, but makes the head of a network with long features diverge.
         rest_weight_decay: With `muon`, their weight decay.
+        milestones: Shares of the steps; by default 0.6 and 0.8. One that is given twice divides by 100.
     """
 
-    name: Literal["muon", "sgd", "adam", "adamw"] = "muon"
+    name: Literal["muon", "sgd", "heavy_ball", "adam", "adamw"] = "muon"
     lr: float = 0.03
     weight_decay: float = 0.25
     momentum: float = 0.9
-    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    schedule: Schedule = "cosine"
     warmup: float = 0.03
     least_warmup_steps: int = 40
     final_lr: float = 0.0
     rest_lr: float = 0.02
     rest_weight_decay: float = 1e-3
+    milestones: list[float] | None = None
 
     def __post_init__(self) -> None:
         require(self.lr > 0 and self.weight_decay >= 0, "optimizer.lr is positive, and weight_decay not negative")
         require(0 <= self.warmup < 1 and 0 <= self.momentum < 1, "optimizer.warmup and momentum are in [0, 1)")
+        require(all(0 < share < 1 for share in self.milestones or ()), "optimizer.milestones are shares, in (0, 1)")
 
     def factor(self, step: int, steps: int) -> float:
         """Return the share of the peak learning rate at `step`, counted from 0."""
@@ -56,7 +62,7 @@ class OptimizerConfig:
         if self.schedule == "constant":
             return 1.0
         if self.schedule == "step":
-            return 0.1 ** len([share for share in (0.6, 0.8) if step >= share * steps])
+            return 0.1 ** len([share for share in self.milestones or (0.6, 0.8) if step >= share * steps])
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return left + (1 - left) * self.final_lr / self.lr
 
@@ -78,6 +84,7 @@ class OptimizerConfig:
         groups = [group for group in groups if group["params"]]
         if self.name == "muon":
             return Muon(groups, self.momentum, torch.bfloat16 if bf16 else torch.float32)
-        if self.name == "sgd":
-            return torch.optim.SGD(groups, momentum=self.momentum, nesterov=self.momentum > 0, fused=fused or None)
+        if self.name in ("sgd", "heavy_ball"):
+            nesterov = self.name == "sgd" and self.momentum > 0
+            return torch.optim.SGD(groups, momentum=self.momentum, nesterov=nesterov, fused=fused or None)
         return (torch.optim.Adam if self.name == "adam" else torch.optim.AdamW)(groups, fused=fused or None)

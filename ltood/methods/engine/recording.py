@@ -7,6 +7,7 @@ from ltood.code_digest import code_digests
 from ltood.data.duplicates.identity import training_fingerprint
 from ltood.data.splitting.record import Record
 from ltood.errors import require
+from ltood.methods.engine.earlier_run import with_earlier_cost
 from ltood.methods.engine.trainer_settings import callbacks_of, class_path_of, clock_of, trainer_section
 from ltood.models.backbones import registered_factory
 from ltood.models.heads import HEADS
@@ -29,6 +30,7 @@ class Recorder:
             Trainer itself is described.
         config_callbacks: The callbacks that this section names, as objects.
         starts_trained: Whether the weights came from a checkpoint that is not being resumed.
+        earlier: The provenance of the run that the training started from, if it did.
         cached_images: How many training images came from the feature cache, and so took no time.
     """
 
@@ -38,6 +40,7 @@ class Recorder:
         self.trainer_config: dict[str, object] | None = None
         self.config_callbacks: list[Callback] | None = None
         self.starts_trained = False
+        self.earlier: Provenance | None = None
         self.cached_images = 0
         self._settings: Settings | None = None
 
@@ -90,15 +93,19 @@ class Recorder:
         found: Settings = {"trainer.sync_batchnorm": has_sync, "data.aux": aux and training_fingerprint(aux)[:8]}
         found[CODE] = self.code()
         found["model.revision"] = learner.revision > 1 and learner.revision
+        if earlier := self.earlier:  # its recipe counts and not its path, so that each seed may start from its own
+            found["model.start_from"] = f"{earlier.method} {str(earlier.recipe)[:6]}"
+            found["data.aux"] = found["data.aux"] or (earlier.settings or {}).get("data.aux")
         self._settings = settings | {key: value for key, value in found.items() if value}
 
     def provenance(self) -> Provenance:
         """Return all that is known of the learner's model, as it is now."""
         learner, splits = self.learner, self.learner.splits
         title, progress = learner.progress()
-        exposure = None
+        earlier = self.earlier or Provenance()
+        exposure = earlier.exposure
         if splits.aux is not None and splits.aux.digests is not None:
-            digests = base64.b64encode(splits.aux.digests.tobytes()).decode()
+            digests = base64.b64encode((earlier.trained_outliers or b"") + splits.aux.digests.tobytes()).decode()
             exposure = Exposure(digests=digests, left_out=splits.left_out.get("aux", {}))
         return Provenance(
             method=title,
@@ -123,6 +130,8 @@ class Recorder:
         """Return the weights that the training started from, whose own cost is not known."""
         if self.starts_trained:
             return _TRAINED
+        if self.earlier:
+            return self.earlier.source
         if self.learner.pretrained:
             return f"the pretrained {self.learner.backbone}"
         return f"the backbone {self.learner.backbone}" if self.learner.probe else None
@@ -130,5 +139,6 @@ class Recorder:
     def _cost(self) -> Cost | None:
         if (clock := clock_of(self.learner.trainer)) is None:
             return None
-        cost = whole_cost(clock.record(), self._source())
+        measured = with_earlier_cost(clock.record(), self.earlier) if self.earlier else clock.record()
+        cost = whole_cost(measured, self._source())
         return {**cost, "cached_images": self.cached_images} if self.cached_images else cost
