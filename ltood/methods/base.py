@@ -200,15 +200,16 @@ class Method(Learner):
 
     def _set_counts(self, counts: np.ndarray) -> None:
         self.counts = counts
+        device = self.classifier.mean.device  # Lightning sets `self.device` before it moves anything
         labels = torch.repeat_interleave(torch.as_tensor(counts))
-        self.register_buffer("log_prior", log_prior_of(labels, len(counts)).to(self.device), persistent=False)
-        self.register_buffer("class_rank", torch.as_tensor(frequency_rank(counts)).to(self.device), persistent=False)
+        self.register_buffer("log_prior", log_prior_of(labels, len(counts)).to(device), persistent=False)
+        self.register_buffer("class_rank", torch.as_tensor(frequency_rank(counts)).to(device), persistent=False)
 
     def training_request(self, data: LongTailData, resumed: Description | None = None) -> Request:
         self.require_outliers(data)
         if self.start_from and not resumed and not hasattr(self, "classifier"):
             self._start = EarlierRun(str(self.start_from).replace("{seed}", str(self.seed)))
-        request = self._start.model.data_request() if self._start else super().training_request(data, resumed)
+        request = self._start.request() if self._start else super().training_request(data, resumed)
         return replace(request, trained_outliers=None, aux=slice(self.aux_pool) if self.uses_aux else None)
 
     def require_outliers(self, data: LongTailData) -> None:
