@@ -15,6 +15,7 @@ nav:
       - For research:
           - Training: training.md
           - Evaluating a checkpoint: checkpoints.md
+          - Your own method: own-method.md
           - Studies: studies.md
           - Reports and W&B: reports.md
           - The two papers: papers.md

@@ -140,6 +140,10 @@ REPLAYED = {
     "cocl": (methods.COCL, {}),
     "patt": (methods.PATT, {}),
     "godin": (methods.GODIN, {}),
+    "ldam_drw": (methods.LDAMDRW, {"reweight_from": 0.5}),
+    "mislas": (methods.MiSLAS, TWO_STAGES),
+    "glmc": (methods.GLMC, {}),
+    "bcl": (methods.BCL, {}),
 }
 
 

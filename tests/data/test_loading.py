@@ -26,11 +26,12 @@ def test_each_image_of_a_batch_gets_its_own_draw(options):
     assert out.min() >= 0 and out.max() <= 1 + 1e-6 and out.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_crop_and_flip_give_exactly_the_padded_crops():
+@pytest.mark.parametrize(("padding", "mode"), [(None, "symmetric"), ("black", "constant")])
+def test_crop_and_flip_give_exactly_the_padded_crops(padding, mode):
     torch.manual_seed(0)
-    padded = np.pad(IMAGE.numpy(), ((0, 0), (4, 4), (4, 4)), "symmetric")
+    padded = np.pad(IMAGE.numpy(), ((0, 0), (4, 4), (4, 4)), mode)
     crops = [padded[:, y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
-    out = (Augment(trivial=0).apply(IMAGE.expand(2000, -1, -1, -1)) * 255).round().byte().numpy()
+    out = (Augment(trivial=0, padding=padding).apply(IMAGE.expand(2000, -1, -1, -1)) * 255).round().byte().numpy()
     assert {image.tobytes() for image in out} == {c[:, :, ::step].tobytes() for c in crops for step in (1, -1)}
 
 
@@ -87,6 +88,23 @@ def test_a_step_gets_the_views_and_outliers_that_it_needs():
     batches = seen((0, 0), needs=lambda epoch, batch: Needs(2, 2) if batch < 3 else Needs())[1]
     assert [len(batch.views) for batch in batches] == [2, 2, 2, 1]
     assert len(batches[0].aux) == 24 and batches[3].aux is None
+
+
+def test_batches_by_class_show_each_class_equally_often_on_any_number_of_devices():
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 2, 3], [56, 3, 1]))
+    images = ImageSet.whole(numbered(60).store, labels)
+
+    def drawn(first=0, **options):
+        place, needs = (lambda: (0, first)), (lambda *_: Needs(by_class=True))
+        batches = list(TrainLoader(images, None, ltood.Preprocessing(8), 12, place, needs, **options))
+        assert all(np.array_equal(labels[batch.views[0][:, 0, 0, 0].numpy()], batch.labels) for batch in batches)
+        return np.stack([batch.views[0][:, 0, 0, 0] for batch in batches])
+
+    whole = drawn()
+    assert np.bincount(labels[whole].ravel()).tolist() == [20, 0, 20, 20]
+    assert set(np.flatnonzero(labels)) < set(whole.ravel()) and len(np.unique(whole)) > 15
+    assert np.array_equal(drawn(first=2), whole[2:])
+    assert np.array_equal(np.hstack([drawn(rank=rank, world=2) for rank in range(2)]), whole)
 
 
 @pytest.fixture

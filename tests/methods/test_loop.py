@@ -1,5 +1,7 @@
 """The shared loop, with every method on it."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,7 @@ from ltood.methods.engine.optimizers import OptimizerConfig
 from tests.support import TINY, ltood_in_process, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
-CLASSES = [getattr(methods, name) for name in methods.__all__ if name not in ("Method", "ExposedMethod", "Frozen")]
+CLASSES = [kind for kind in vars(methods).values() if hasattr(kind, "loss") and hasattr(kind, "name")]
 NETWORK = {"backbone": "narrow", "backbone_args": {"widths": [8, 16]}, "image_size": 16}
 
 
@@ -99,7 +101,7 @@ def test_a_batch_of_only_head_or_only_tail_images_trains_every_parameter(kind, l
     torch.testing.assert_close(method.log_prior.exp(), torch.tensor([2, 20, 3, 9, 6]) / 40)
     x, views = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8), method.stages()[0].needs.views
     method.loss(Batch([x] * views, torch.full((4,), label), x, False)).backward()
-    assert all(parameter.grad.isfinite().all() for parameter in method.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in method.parameters() if parameter.requires_grad)
 
 
 class Changes(Callback):
@@ -120,6 +122,35 @@ def test_even_one_epoch_ends_in_the_second_stage_which_changes_only_its_part(kin
     assert "head.linear.weight" in last.changed and "backbone.0.down.0.weight" not in last.changed
     assert ("backbone.0.down.2.weight" in last.changed) == norms
     assert ("backbone.0.down.2.running_mean" in last.changed) == statistics
+
+
+@pytest.mark.parametrize("stops_at", [2, 6])
+def test_pascl_scores_with_the_network_as_its_first_stage_left_it(stops_at):
+    class Watcher(Callback):
+        def on_train_batch_end(self, trainer, method, *_):
+            trainer.should_stop = trainer.global_step == stops_at
+            if trainer.global_step <= 3:
+                self.first = deepcopy(method.classifier).eval()
+
+    fit(method := methods.PASCL(**NETWORK, stage2_share=0.5), watcher := Watcher(), max_steps=6)
+    images = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
+    first, last = watcher.first(images), method.eval()(images)
+    torch.testing.assert_close(last.outlier_score, -first.logits.double().softmax(1).amax(1))
+    assert last.logits.equal(first.logits) == (stops_at == 2)
+
+
+@pytest.mark.parametrize(("zero_init", "least"), [(None, 0), (False, 1)])
+def test_a_resnet_can_start_with_every_batchnorm_scale_at_one(zero_init, least):
+    method = methods.PCERM(backbone="test_resnet", zero_init=zero_init)
+    method.prepare(digits())
+    assert min(layer.weight.min() for layer in method.modules() if isinstance(layer, torch.nn.BatchNorm2d)) == least
+
+
+def test_on_large_images_eat_halves_the_classes_and_patt_cuts_nothing_out():
+    eat, patt = (kind(**NETWORK | {"image_size": 72}) for kind in (methods.EAT, methods.PATT))
+    eat.prepare(digits())
+    patt.prepare(digits())
+    assert eat.head_end == eat.tail_start == 3.5 and patt.first_view.cutout == 0
 
 
 def test_early_steps_see_smaller_images():

@@ -199,6 +199,7 @@ def test_schedules():
 
     assert factors(schedule="linear", warmup=0.2) == pytest.approx([0.5, 1, 0.5, 0.25])
     assert factors(schedule="step", warmup=0) == pytest.approx([1, 1, 0.1, 0.01])
+    assert factors(schedule="step", warmup=0, milestones=[0.5, 0.5, 0.8]) == pytest.approx([1, 1, 0.01, 0.001])
     assert factors(schedule="cosine", warmup=0.2, final_lr=0.5)[2] == pytest.approx(0.75)
 
 

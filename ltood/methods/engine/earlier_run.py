@@ -1,8 +1,10 @@
-"""Starting a training from an earlier run: its split, its weights, and what it cost."""
+"""Starting a training from an earlier run: its weights, and what they cost."""
 
 from dataclasses import replace
 
 from ltood.checkpoints.load import load_classifier
+from ltood.data.duplicates.identity import training_fingerprint
+from ltood.data.splitting.make import Request
 from ltood.data.splitting.splits import Splits
 from ltood.errors import require
 from ltood.features.extractor import model_id
@@ -18,10 +20,14 @@ class EarlierRun:
         self.path = path
         self.model = load_classifier(path)
 
+    def request(self) -> Request:
+        """Return a request for the config's own split, with the earlier model's classes and preprocessing."""
+        return replace(self.model.data_request(), record=None, hold_out=True)
+
     def require_its_images(self, splits: Splits) -> None:
         """Refuse other training images than its own, since it might then have seen the held-out ones."""
-        change = splits.changed_since_training
-        require(not change, f"model.start_from: {self.path} was trained on other images: {change}")
+        is_same = self.model.provenance.train_fingerprint in (None, training_fingerprint(splits.train))
+        require(is_same, f"model.start_from: {self.path} was trained on other images or labels than data.train gives")
 
     def hand_over(self, classifier: Classifier, image_size: int | None) -> Provenance:
         """Give a new classifier its backbone's weights and those of its head that fit, and return their provenance."""

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -79,6 +80,7 @@ def test_the_grid_has_every_combination_once_and_the_shards_divide_it(capsys):
         (["--vary", "seed_everything=1,2"], "--seeds"),
         (["--seed_everything", 3], "--seeds"),
         ([f"--vary=key{n}=0,1,2,3" for n in range(30)], "at most 10,000 runs"),
+        (["--methods", "pc_erm", "--vary", "model.rotated=0,1"], "none of these methods has model.rotated"),
         (["--methods", "pat"], "Did you mean 'patt'"),
         (["--shard", "4/4"], "from 0 to N - 1"),
         (["--plugin", "absent.py"], "absent.py does not exist"),
@@ -89,6 +91,33 @@ def test_the_grid_has_every_combination_once_and_the_shards_divide_it(capsys):
 def test_a_bad_study_is_refused_before_any_run(args, message, tmp_path, capsys):
     assert ltood_in_process("compare", "--config", "demo", "--output", tmp_path / "runs", *args) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "runs").exists()
+
+
+def test_an_option_is_varied_only_for_the_methods_that_have_it(capsys):
+    args = ["--config", "demo", "--methods", "rotmix", "pc_erm", "--vary", "model.rotated=0,0.3"]
+    runs = planned(capsys, *args, "--vary", "data.imbalance=5")
+    assert list(runs) == [f"{row}-imbalance5-seed0" for row in ("rotmix-rotated0", "pc_erm", "rotmix-rotated0.3")]
+    tracking = [resolved(capsys, command)["wandb"] for command in list(runs.values())[:2]]
+    assert [one["varied"] for one in tracking] == [["model.rotated", "data.imbalance"], ["data.imbalance"]]
+    assert [one["group"] for one in tracking] == ["runs"] * 2
+
+
+def test_overlays_of_one_method_are_told_apart_and_ones_own_group_stays(tmp_path, capsys):
+    (tmp_path / "half.yaml").write_text("model: {tau: 0.5}\nwandb: {group: mine}")
+    runs = planned(capsys, "--config", "demo", "--methods", "pc_erm", tmp_path / "half.yaml", "erm")
+    tracking = [resolved(capsys, command)["wandb"] for command in runs.values()]
+    expected = [("runs", ["model.tau"]), ("mine", ["model.tau"]), ("runs", [])]
+    assert [(one["group"], one["varied"]) for one in tracking] == expected
+
+
+def test_a_dry_run_names_every_run_that_would_fail(run, tmp_path, capsys):
+    (tmp_path / "rotmix-rotated0-seed1").mkdir()
+    shutil.copy(run / "config.yaml", tmp_path / "rotmix-rotated0-seed1")
+    args = ["--config", "demo", "--methods", "rotmix", "oe", "--vary", "model.rotated=0,2", "--data.aux", "null"]
+    assert ltood_in_process("compare", *args, "--seeds", 0, 1, "--output", tmp_path, "--dry_run") == 2
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) == 6 and "5 of 6 runs would fail" in err and "rotated0-seed0" not in err
+    assert [err.count(cause) for cause in ("is a share", "set data.aux", "with another config")] == [2, 2, 1]
 
 
 def test_an_imagenet_method_is_the_method_and_then_its_recipe(capsys):
@@ -156,6 +185,7 @@ def test_each_run_gets_gpus_and_whole_cores_of_its_own(tmp_path, monkeypatch):
 def test_finished_runs_are_skipped_and_a_failure_spoils_no_other(parallel, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(runner, "TRAIN", (sys.executable, "-c", TRAIN))
     monkeypatch.setenv("MEETING", "2")
+    monkeypatch.setattr("ltood.api.finished.Run", str)  # the stand-in writes no results
     args = ["--config", "demo", *QUICK, "--seeds", 0, 1, "--output", tmp_path, "--no_report", "--parallel", parallel]
     assert ltood_in_process("compare", *args, "--methods", "erm") == 0
     assert ltood_in_process("compare", *args, "--methods", "oe", "erm", "pc_erm") == 1
