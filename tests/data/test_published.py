@@ -26,7 +26,8 @@ from ltood.data.duplicates import checks
 from ltood.data.loading.streaming import in_workers
 from ltood.data.sources.lists import format_list
 from ltood.data.sources.source import all_images, inner_splits, open_source
-from tests.support import class_folders, ltood_in_process, noise
+from ltood.data.sources.standard import ARCHIVES
+from tests.support import class_folders, ltood_in_process, noise, serving
 
 LABELS = ["ant", "bee", "ant", "moth", "bee", "ant"] * 2
 SPLITS = ["train"] * 9 + ["test"] * 3
@@ -484,3 +485,15 @@ def test_options_work_when_pasted_into_a_command(capsys):
             break
         command += shlex.split(options[0])
     assert status == 0 and "moth" in said, said
+
+
+def test_an_ood_set_that_cannot_be_downloaded_can_be_done_without(capsys, monkeypatch):
+    class_folders(Path("set"), {"ant": 12, "bee": 12})
+    class_folders(Path("strangers"), {"a": 3}, seed=99)
+    tiny = ["--model.backbone", "narrow", "--model.image_size", 16, "--data.batch_size", 4, "--wandb.mode", "disabled"]
+    command = [*tiny, "--data.train", "set", "--data.ood", "{a: textures, b: strangers}"]
+    with serving(lambda path, body: (404, b"", None)) as url:
+        monkeypatch.setitem(ARCHIVES, "textures", (f"{url}/dtd.tar.gz", "0", "dtd/images"))
+        assert ltood_in_process("doctor", *command) != 0
+    [option] = [line for line in "".join(capsys.readouterr()).splitlines() if line.startswith("  --")]
+    assert ltood_in_process("doctor", *command, *shlex.split(option)) == 0

@@ -151,7 +151,8 @@ def _imagenet() -> dict[str, str]:
     """Return the words for each of ImageNet's WordNet ids, in its order."""
     from timm.data import ImageNetInfo
 
-    return dict(ImageNetInfo().label_descriptions(as_dict=True))
+    info = ImageNetInfo()
+    return {wordnet_id: info.label_name_to_description(wordnet_id) for wordnet_id in info.label_names()}
 
 
 def _synonyms(wordnet_id: str) -> list[str]:

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO, cast
 
 from ltood.data.decoding.formats import has_image_suffix
 from ltood.data.images import Encoded, ImageSet
@@ -34,7 +35,7 @@ class _Mapped(mmap.mmap):
 class _Zip:
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.content = zipfile.ZipFile(_Mapped(file))
+        self.content = zipfile.ZipFile(cast(IO[bytes], _Mapped(file)))
         self.members = self.content.NameToInfo
 
     def read(self, name: str) -> bytes:

@@ -38,10 +38,10 @@ def read_npz(file: Path) -> Table:
     """Read arrays called `images` and `labels`, or `x` and `y`, with or without a split as in `train_images`."""
 
     def load(name: str) -> np.ndarray:
-        with _explained(file), np.lib.npyio.NpzFile(file) as content:
+        with _explained(file), open(file, "rb") as stream, np.lib.npyio.NpzFile(stream) as content:
             return np.asarray(content[name])
 
-    with _explained(file), np.lib.npyio.NpzFile(file) as content:
+    with _explained(file), open(file, "rb") as stream, np.lib.npyio.NpzFile(stream) as content:
         names = content.files
     pictures = _by_split(file, names, _IMAGES) or ({"": names[0]} if len(names) == 1 else {})
     require(pictures, f"{file} holds {', '.join(names)}; {_ADVICE}")

@@ -16,9 +16,8 @@ from ltood.data.sources.arrays import read_npy, read_npz
 from ltood.data.sources.folders import class_folders, entries, folder_table, options_for, require_classes
 from ltood.data.sources.listed import HEAD, Finder, read_lines
 from ltood.data.sources.lists import SHEETS, is_list, read_list
-from ltood.data.sources.records import read_records
 from ltood.data.sources.settings import NoImages, Source, question
-from ltood.data.sources.sheets import read_sheet
+from ltood.data.sources.sheets import read_records, read_sheet
 from ltood.data.sources.standard import SETS
 from ltood.data.sources.table import Column, Table, named, role_in, role_of
 from ltood.errors import InputError, require, unknown
