@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -28,6 +29,9 @@ def run(command: str, args: Sequence[str]) -> int:
         return stop.code
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # as in `ltood report | head`; Python's manual recommends this ending
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def overview() -> str:

@@ -186,20 +186,16 @@ def _accuracy_gain(group: SeedGroup, baseline: SeedGroup) -> bootstrap.Gain | No
     return bootstrap.Gain(ours, theirs, float(variance) / group.first.default.rows[MEAN].id_images)
 
 
+def _verdict(interval: tuple[float, float] | None) -> str:
+    if not interval:
+        return "one seed"
+    low, high = interval
+    return "better" if low > 0 else "worse" if high < 0 else "unclear"
+
+
 def _gain_columns(heading: str, gains: Sequence[bootstrap.Gain | None], digits: int) -> Iterator[Column]:
     intervals = [gain.interval(comparisons=len(gains)) if gain else None for gain in gains]
-    answers = [
-        None
-        if not gain
-        else "one seed"
-        if not ends
-        else "better"
-        if ends[0] > 0
-        else "worse"
-        if ends[1] < 0
-        else "unclear"
-        for gain, ends in zip(gains, intervals, strict=True)
-    ]
+    answers = [_verdict(ends) if gain else None for gain, ends in zip(gains, intervals, strict=True)]
     for one in (
         column("Gain", [f"{gain.mean:+.{digits}f}" if gain else None for gain in gains]),
         column("Interval", [ranking.span(*ends, digits) if ends else None for ends in intervals]),
