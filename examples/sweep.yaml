@@ -7,7 +7,7 @@ metric: {name: les, goal: maximize}
 parameters:
   methods:
     values: [pc_erm, erm, oe, pascl, pascl_no_oe, eat, eat_no_oe, cocl, cocl_no_oe, adaptod, adaptod_no_oe,
-             patt, patt_no_oe, logitnorm, godin, rotmix]
+             patt, patt_no_oe, logitnorm, godin, rotmix, ldam_drw, mislas, glmc, bcl]
   vary:  # one budget a run, so that each method has a curve of cost against AUROC
     values: [trainer.max_epochs=50, trainer.max_epochs=200]
   seeds:

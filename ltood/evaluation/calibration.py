@@ -59,12 +59,12 @@ class Calibration:
 
 def predictions(embedded: Embedded) -> np.ndarray | None:
     """Return the class that the model gives each image, if it has logits."""
-    return Output(**embedded.outputs).class_logits.argmax(1).numpy() if "logits" in embedded.outputs else None
+    return Output.of(embedded.outputs).class_logits.argmax(1).numpy() if "logits" in embedded.outputs else None
 
 
 def answers_for(embedded: Embedded) -> Answers | None:
     """Return the model's class and confidence for each image, if it has logits."""
-    return answers_from(Output(**embedded.outputs).class_logits.split(ROWS)) if "logits" in embedded.outputs else None
+    return answers_from(Output.of(embedded.outputs).class_logits.split(ROWS)) if "logits" in embedded.outputs else None
 
 
 def calibrate(bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig]) -> Calibration:

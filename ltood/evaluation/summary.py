@@ -100,7 +100,7 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
         "versions": versions(),
     }
     if "mirrored" in calibration.tested.outputs:
-        alone = calibration.tested.outputs["logits"].argmax(1).numpy()
+        alone = calibration.tested.outputs.get("voted", calibration.tested.outputs["logits"]).argmax(1).numpy()
         results["accuracy_without_mirror"] = _accuracy(bank, alone, calibration.tested)
     scores, threshold = scoring.scored[default].scores, records[default]["threshold"]["value"]
     mistakes = diagnostic(

@@ -21,12 +21,12 @@ from ltood.data.splitting import format2
 from ltood.errors import InputError, require, unknown
 from ltood.features.bank import BY_LABELS, MADE_UP, Bank, data_id
 from ltood.features.embedded import Embedded
-from ltood.models.classifier import Output
+from ltood.models.classifier import USUAL_OUTPUTS
 from ltood.provenance import Provenance
 from ltood.results import FORMAT
 
 Arrays = dict[str, np.ndarray]
-_PARTS = (*Output._fields, "id_labels", "labels", "digests", "groups")
+_PARTS = (*USUAL_OUTPUTS, "id_labels", "labels", "digests", "groups")
 _SET = re.compile(rf"(train|val|test|{MADE_UP}|ood_.+|shifted_.+)_features")
 _RECORDED = (
     "name", "classes", "ood_groups", "model_id", "fingerprints", "identified_by", "format1_id", "held_out", "left_out",
@@ -42,7 +42,7 @@ def _arrays_of(bank: Bank) -> Arrays:
     for key, embedded in (bank.by_key() | ({MADE_UP: bank.made_up} if bank.made_up else {})).items():
         for name, values in embedded.outputs.items():
             if name != "logits" or bank.weight is None:
-                arrays[f"{key}_{name}"] = values.numpy()
+                arrays[_output_key(key, name)] = values.numpy()
         arrays[_labels_key(key)] = embedded.labels
         arrays[f"{key}_digests"] = embedded.digests
         if embedded.groups is not None:
@@ -108,7 +108,8 @@ def _as_recorded(bank: Bank, about: dict[str, Any], content: str) -> Bank:
     provenance = Provenance(bank.provenance.method + " (changed)", classes=bank.classes)
     bank = replace(bank, model_id=content, provenance=provenance, folds=None)
     for embedded in bank.by_key().values():
-        embedded.outputs.pop("mirrored", None)  # they are the old head's
+        for name in ("mirrored", "voted"):  # they are the old head's
+            embedded.outputs.pop(name, None)
     return bank if bank.fingerprints.keys() == bank.ranked_sets().keys() else _identified_by_labels(bank)
 
 
@@ -140,6 +141,15 @@ def _without_copies(bank: Bank) -> Bank:
     return (
         cleaned if fingerprints == bank.fingerprints else replace(cleaned, fingerprints=fingerprints, format1_id=None)
     )
+
+
+def _output_key(key: str, name: str) -> str:
+    return f"{key}_{name}" if name in USUAL_OUTPUTS else f"outputs/{name}/{key}"
+
+
+def _further_outputs(arrays: Arrays) -> list[str]:
+    """Return the names of the head's own outputs."""
+    return list(dict.fromkeys(key.split("/")[1] for key in arrays if key.startswith("outputs/")))
 
 
 def _labels_key(key: str) -> str:
@@ -175,11 +185,13 @@ def _embedded(key: str, arrays: Arrays, width: int | None) -> Embedded:
     require(f"{key}_features" in arrays, f"it has no {key}_features")
     features = _tensor(arrays[f"{key}_features"], f"{key}_features", (None, width))
     outputs = {"features": features}
-    for name in Output._fields[1:]:
-        if (array := arrays.get(f"{key}_{name}")) is not None:
+    for name in (*USUAL_OUTPUTS[1:], *_further_outputs(arrays)):
+        if (array := arrays.get(_output_key(key, name))) is not None:
             is_score = array.ndim == 1
             shape = (len(features),) if is_score else (len(features), None)
-            outputs[name] = _tensor(array, f"{key}_{name}", shape, np.float64 if is_score else np.float32)
+            outputs[name] = _tensor(
+                array, _output_key(key, name), shape, np.float64 if name == "outlier_score" else np.float32
+            )
     digests = arrays.get(f"{key}_digests")
     if digests is None or digests.shape != (len(features),):
         digests = _feature_digests(features)
@@ -190,6 +202,7 @@ def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
     """Check the arrays and make a bank of them. `ood_names` are test sets, even if they begin with `val`."""
     keys = [match[1] for key in arrays if (match := _SET.fullmatch(key))]
     known = {"weight", "bias", "folds", *(f"{key}_{part}" for key in keys for part in _PARTS)}
+    known |= {_output_key(key, output) for key in keys for output in _further_outputs(arrays)}
     for key in arrays:
         if key not in known:
             role = key.rpartition("_")[0]
@@ -207,7 +220,7 @@ def _assemble(arrays: Arrays, name: str, ood_names: list[str]) -> Bank:
         for key, embedded in sets.items():
             logits = torch.addmm(bias, embedded.features, weight.T)
             sets[key] = replace(embedded, outputs={"logits": logits} | embedded.outputs)
-    for output in Output._fields:
+    for output in (*USUAL_OUTPUTS, *_further_outputs(arrays)):
         require(len({output in s.outputs for s in sets.values()}) <= 1, f"only some of its sets have {output}")
     for key, embedded in sets.items():
         if (mirrored := embedded.outputs.get("mirrored")) is not None:

@@ -132,6 +132,8 @@ class Extractor:
                 new = missing[written : rows.stop]
                 cache.write(keys[new], {name: values[torch.from_numpy(new)] for name, values in outputs.items()})
                 written = rows.stop
+        further = self.model.further_outputs(outputs["features"].to(self.device))  # the cached ones are another head's
+        outputs |= {name: values.cpu() for name, values in further.items()}
         if keeps_logits:
             outputs["logits"] = self.model.head.logits(outputs["features"].to(self.device)).cpu()
         return outputs, len(found)

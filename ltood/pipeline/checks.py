@@ -56,7 +56,7 @@ def _require_memory(model: Classifier, splits: Splits) -> None:
     with evaluating(model, model.mean.device):
         outputs = model.look(torch.zeros(1, 3, size, size, dtype=torch.uint8, device=model.mean.device)).named()
     each = sum(values.nbytes for values in outputs.values())
-    of_classes = sum(outputs[name].nbytes for name in ("logits", "mirrored") if name in outputs)
+    of_classes = sum(outputs[name].nbytes for name in ("logits", "mirrored", "voted") if name in outputs)
     others = sum(len(images) for key, images in splits.by_key().items() if key not in ("train", "aux"))
     needed = 2 * len(splits.train) * (each - of_classes) + others * each
     if model.provenance.probe:

@@ -136,7 +136,17 @@ def _prove_end_to_end(predictor: Predictor, sample: _Sample, evaluated: Classifi
         raise RunError(f"{fault} The backbone's output must depend on its saved weights and on that one image alone.")
     with evaluating(model, predictor.device):
         logits = model.head.logits(features.to(predictor.device)).cpu()
-    expected = Output(**embedded.outputs).class_logits
+        further = model.further_outputs(embedded.features.to(predictor.device))
+    for name, values in further.items():
+        if (
+            _first_difference(*(rows.cpu().reshape(len(rows), -1) for rows in (values, embedded.outputs[name])))
+            is not None
+        ):
+            raise RunError(
+                f"The run is not finished: its stored head gives another '{name}' than was evaluated. All of a head's "
+                "state must be parameters, buffers or `head_args`."
+            )
+    expected = Output.of(embedded.outputs).class_logits
     labels = torch.tensor([predictor.classes.index(str(one.prediction.label)) for one in seen])
     shortfall = expected.amax(1) - expected[torch.arange(len(labels)), labels]  # two classes may all but tie
     row = _first_difference(logits, embedded.outputs["logits"])

@@ -118,7 +118,7 @@ class RunConfig(LightningCLI):
     def _continue_earlier_release(self, args: list[str]) -> None:
         """Put a run's stored config in place of the shipped ones, if those have changed since its release."""
         stored = self.folder.read_config()
-        if stored and stored["stored_format"] == 1 and stored["data"]["train"] == self.config["data.train"]:
+        if stored and stored["stored_format"] < FORMAT and stored["data"]["train"] == self.config["data.train"]:
             self._parse(self.parser, ["--config", json.dumps(stored | {"plugin": None}), *without_shipped(args)])
             note(f"An earlier release began this run, so it keeps the recipe in {self.folder.config_file}.")
 

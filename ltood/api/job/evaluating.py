@@ -50,6 +50,7 @@ class EvaluationJob(Job):
             model = self.load_model()
             splits = self.config.datamodule.splits_for(model.data_request())
             model.preprocessing = splits.preprocessing or model.preprocessing
+            model.head.calibrate(splits.counts)
             self.require_same_images(splits)
             same = model_id(model)
         require(same == self.folder.results["model_id"], f"{self.folder} holds another model. Use a new output.")
@@ -69,6 +70,7 @@ class EvaluationJob(Job):
             note(model.provenance.evidence["summary"])
         splits = self.config.datamodule.splits_for(model.data_request())
         model.preprocessing = splits.preprocessing or model.preprocessing
+        model.head.calibrate(splits.counts)  # a downloaded COCL model does not record them
         require_evaluable(model, splits, self.config.scoring)
         extractor = Extractor(model.to(fabric.strategy.root_device))
         require_class_orders(extractor, splits, is_stated=bool(self.config.option("classes")))

@@ -47,7 +47,8 @@ class TrainingJob(Job):
         callbacks: list[Callback] = [TrainingCost(), self.evaluation]
         if options["enable_checkpointing"] is not False and not options["barebones"]:
             callbacks.append(TimedCheckpoint(self.folder.last_checkpoint, self.config.option("checkpoint_seconds")))
-        has_stages = isinstance(self.learner, Method) and len(self.learner.stages()) > 1
+        stages = self.learner.stages() if isinstance(self.learner, Method) else []
+        has_stages = len(stages) > 1 or any(stage.trains != "all" for stage in stages)
         return make_trainer(options, self.folder.path, callbacks, self.loggers, has_idle_parameters=has_stages)
 
     @cached_property
