@@ -28,7 +28,10 @@ from .detectors import register_detector as register_detector
 from .detectors import save_detector as save_detector
 from .errors import InputError as InputError
 from .errors import RunError as RunError
+from .methods import ExposedMethod as ExposedMethod
 from .methods import Method as Method
+from .methods import Needs as Needs
+from .methods import Stage as Stage
 from .metrics.metrics import ood_metrics as ood_metrics
 from .models.backbones import register_backbone as register_backbone
 from .models.classifier import Classifier as Classifier

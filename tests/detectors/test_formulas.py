@@ -29,6 +29,12 @@ def first_of_each_class(count):
     return np.concatenate([np.flatnonzero(label == LABELS)[:count] for label in range(10)])
 
 
+def test_class_energy():
+    totals = sum(np.exp(TRAIN[label == LABELS] @ W.T + B).mean(0) for label in range(10))
+    expected = -np.log((np.exp(QUERIES @ W.T + B) / totals).sum(1))
+    np.testing.assert_allclose(fitted("class_energy").score(QUERIES), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("per_class", [2, 12])  # fewer images than dimensions, and more
 def test_fusion(per_class):
     rows = first_of_each_class(per_class)

@@ -56,7 +56,7 @@ LAYOUTS = {
     "patt": Layout(_CIFAR, "finalScore", unused=r"finalScore|head\.[013]\.\w+", own_detector="energy"),
     "pascl": Layout(_RAW, "projection.0.weight", unused=rf"{_PROJECTION}|aux_linear\.\w+", own_detector="msp"),
     "pascl_aux": Layout(_RAW, "aux_linear.weight", unused=rf"{_PROJECTION}|linear\.\w+", own_detector="msp"),
-    "adaptod": Layout(_CIFAR),
+    "adaptod": Layout(_CIFAR, own_detector="class_energy"),
     "oe": Layout(_OE, own_detector="msp"),
     "openood": Layout({10: _small("CIFAR-10, std 0.25"), 100: _small("CIFAR-100")}),
     "glmc": Layout({10: _small("CIFAR-10, std 0.25"), 100: _CIFAR}, unused=r"fc\.\w+|(contrast|projection)_head\..+"),
@@ -134,12 +134,13 @@ def _with_head(name: str, architecture: Architecture) -> Architecture:
     """Give the architecture COCL's or EAT's head, which have more outputs than there are classes."""
     outputs = architecture.num_classes
     if name == "cocl":
-        return replace(architecture, num_classes=outputs - 1, head="outlier_class")
+        return replace(architecture, num_classes=outputs - 1, head="outlier_class", head_args={"calibrated": True})
     if name == "eat":
         columns = outputs // 3
         require(columns in _EAT_ABSTENTIONS, f"it does not record how many of its {columns} columns abstain")
         abstain = _EAT_ABSTENTIONS[columns]
-        return replace(architecture, num_classes=columns - abstain, head="abstaining", head_args={"abstain": abstain})
+        head_args = {"abstain": abstain, "voting": True}
+        return replace(architecture, num_classes=columns - abstain, head="abstaining", head_args=head_args)
     return architecture
 
 

@@ -97,6 +97,24 @@ class Native(Detector):
 
 
 @register_detector
+class ClassEnergy(Detector):
+    """The energy, with each class's exponential divided by its class-balanced sum over the training images.
+
+    It is AdaptOD's score (Miao et al., 2024), with those images in place of the test batch.
+    """
+
+    name = "class_energy"
+
+    def learn(self, training: Training) -> None:
+        log_sizes = training.labels.bincount()[training.labels, None].double().log()
+        chunks = zip(training.logits.split(CHUNK), log_sizes.split(CHUNK), strict=True)
+        self.log_totals = torch.stack([(logits - sizes).logsumexp(0) for logits, sizes in chunks]).logsumexp(0)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return -(logits.double() - self.log_totals).logsumexp(1)
+
+
+@register_detector
 class KLMatching(Detector):
     """The least `KL(p, t_c)` over the classes (Hendrycks et al., 2022).
 

@@ -25,7 +25,7 @@ def dual_normalised_energy_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 class AdaptOD(ExposedMethod):
     name = "adaptod"
-    own_detector = "energy"
+    own_detector = "class_energy"
 
     def __init__(self, stage2_share: float = 20 / 220, stage2_lr_factor: float = 0.01, **kwargs: Any) -> None:
         """PC-ERM gives the starting model, for which the source has no recipe; its cost is included.
