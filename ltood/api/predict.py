@@ -56,7 +56,9 @@ def predict(
     """
     output, page = Path(output).expanduser(), Path(page).expanduser() if page else None
     files.require_replaceable(output, "an earlier table of predictions", _holds_predictions)
-    is_input = output.exists() and any(path.exists() and path.samefile(output) for path in map(Path, as_paths(images)))
+    given = [images] if isinstance(images, Mapping) else as_paths(images)
+    paths = [Path(one.get("path", "") if isinstance(one, Mapping) else one) for one in given]
+    is_input = output.exists() and any(path.exists() and path.samefile(output) for path in paths)
     require(not is_input, f"{output} lists the images to predict, so it stays. Choose another name.")
     if page:
         require(page.suffix.lower() in (".html", ".htm"), "--page must be an .html file")
@@ -82,7 +84,7 @@ def predict(
     with files.atomic(output, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(COLUMNS)
-        for seen in progress(predictor.look_at(as_paths(images)), "Predicting", unit="image"):
+        for seen in progress(predictor.look_at(given), "Predicting", unit="image"):
             p = seen.prediction
             decision = "unreadable" if p.error else "accept" if p.accepted else "reject"
             name, label, error = (for_csv(text or "") for text in (p.file, p.label, p.error))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from ltood.errors import InputError, require
+from ltood.results import FORMAT
 from ltood.run.folder import RunFolder
 from ltood.settings import Settings, flatten, training_settings
 
@@ -81,11 +82,19 @@ def _device_count(trainer: Settings) -> int | str:
     return int(devices) if str(devices).isdecimal() else str(devices)
 
 
+def source_path(source: object) -> object:
+    """Return where a config's source lies, without how it is read."""
+    return source.get("path") if isinstance(source, dict) else source
+
+
 def _essential(config: Settings, is_finished: bool, usual: Mapping[str, object]) -> Settings:
     """Return what must agree for two configs to be those of one run."""
     ignored = (*_INCIDENTAL, "model.", "trainer.", *(() if is_finished else _OF_EVALUATION))
     essential = {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
     essential = {key: value for key, value in essential.items() if key not in _USUAL or value != _USUAL[key]}
+    if config["stored_format"] < FORMAT:  # its source may now need an option; the images are compared in any case
+        essential = {key: value for key, value in essential.items() if not key.startswith("data.train.")}
+        essential["data.train"] = source_path(config["data"]["train"])
     if "model" in config:
         trainer = config["trainer"]
         essential |= training_settings(config, _device_count(trainer), trainer["precision"], usual)

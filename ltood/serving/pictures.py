@@ -17,7 +17,7 @@ from ltood.data.sources.source import all_images, is_data_set
 from ltood.errors import InputError, require
 
 Picture = str | os.PathLike[str] | Image.Image | bytes | bytearray | memoryview | IO[bytes] | np.ndarray | torch.Tensor
-Pictures = Picture | Iterable[Picture]
+Pictures = Picture | dict | Iterable[Picture | dict]  # a dict is a source, as a config gives it
 
 MOST_CHANNELS = 4
 MOST_BYTES_HELD = 2**26  # of a file that waits for a thread to decode it; a larger one is decoded at once
@@ -49,7 +49,7 @@ def take_each(given: Pictures, bits: int | None) -> Iterator[Taken]:
             yield from (_take(image, bits) for image in ([values] if is_one_image else _images_in(values)))
         elif isinstance(item, np.ndarray):
             yield from (_take(image, bits) for image in _images_in(item))
-        elif isinstance(item, str | os.PathLike) and is_data_set(item):
+        elif isinstance(item, dict) or (isinstance(item, str | os.PathLike) and is_data_set(item)):
             yield from _images_of(item, bits)
         elif isinstance(item, str | os.PathLike) and os.path.isdir(item):
             yield from _files_in(Path(item), bits)
@@ -61,7 +61,7 @@ def _is_single(given: object) -> bool:
     """Return whether `given` is one `Picture`, and no sequence of them. An array of paths is a sequence."""
     if isinstance(given, np.ndarray):
         return given.dtype.kind not in "OU"
-    kinds = (str, os.PathLike, Image.Image, bytes, bytearray, memoryview, torch.Tensor)
+    kinds = (str, os.PathLike, dict, Image.Image, bytes, bytearray, memoryview, torch.Tensor)
     return isinstance(given, kinds) or hasattr(given, "read")
 
 
@@ -76,12 +76,12 @@ def _images_in(array: np.ndarray) -> Iterable[np.ndarray]:
     return array if array.ndim == 4 or may_be_grey_batch else [array]
 
 
-def _images_of(data_set: str | os.PathLike[str], bits: int | None) -> Iterator[Taken]:
+def _images_of(data_set: str | os.PathLike[str] | dict, bits: int | None) -> Iterator[Taken]:
     """Yield the images of all of a data set's splits, or one failure if it cannot be read."""
     try:
         images = all_images(data_set)
     except InputError as error:
-        yield Taken(os.fspath(data_set), partial(_refuse, str(error)))
+        yield Taken(str(data_set), partial(_refuse, str(error)))
         return
     for index, row in enumerate(images.rows.tolist()):
         yield Taken(images.name(index), partial(images.store.open, row, bits=bits))

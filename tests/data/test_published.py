@@ -497,3 +497,68 @@ def test_an_ood_set_that_cannot_be_downloaded_can_be_done_without(capsys, monkey
         assert ltood_in_process("doctor", *command) != 0
     [option] = [line for line in "".join(capsys.readouterr()).splitlines() if line.startswith("  --")]
     assert ltood_in_process("doctor", *command, *shlex.split(option)) == 0
+
+
+def by_class(pattern):
+    """Write the twelve pictures at paths made of their class, split and seed, and return the paths."""
+    paths = [pattern.format(label=LABELS[seed], split=SPLITS[seed], seed=f"{seed:02}") for seed in range(12)]
+    for seed, path in enumerate(paths):
+        put(f"d/{path}", png(seed))
+    return paths
+
+
+def in_order(sets):
+    return {role: sorted(rows) for role, rows in sets.items()}
+
+
+@pytest.mark.parametrize("pattern", ["{label}/{split}/{seed}.png", "{label}/{split}_{seed}.png"])
+def test_splits_in_the_paths_of_class_folders_are_asked_about(pattern):
+    by_class(pattern)
+    assert [*map(in_order, answers("d", "paths name several splits"))] == [SPLIT, WHOLE]
+
+
+def test_splits_in_the_paths_of_a_table_are_asked_about():
+    sheet("d/all.csv", ["file", "label"], *zip(by_class("{split}/{seed}.png"), LABELS, strict=True))
+    assert answers("d/all.csv", "paths name several splits") == [SPLIT, WHOLE]
+
+
+@pytest.mark.parametrize(("name", "has_labels"), [("{}.csv", True), ("{}.txt", False), ("meta/{}1.txt", False)])
+def test_lists_of_splits_near_class_folders_are_asked_about(name, has_labels):
+    paths = by_class("{label}/{seed}.png")
+    for split, rows in SPLIT.items():
+        lines = [f"{paths[seed]},{label}" if has_labels else paths[seed] for seed, label in rows]
+        put(f"d/{name.format(split)}", "\n".join(["file,label"] * has_labels + lines))
+    assert [*map(in_order, answers("d", "Say what to read"))] == [SPLIT, WHOLE]
+
+
+def test_a_flag_for_the_test_rows_is_asked_about():
+    flags = [int(split == "test") for split in SPLITS]
+    sheet("d/a.csv", ["file", "label", "test"], *zip(by_class("{seed}.png"), LABELS, flags, strict=True))
+    assert answers("d/a.csv", r"several splits \(0, 1\) in 'test'") == [
+        SPLIT,
+        {"train": ALL[9:], "test": ALL[:9]},
+        WHOLE,
+    ]
+
+
+def test_pictures_beside_a_folder_called_images_are_asked_about():
+    by_class("{label}/images/{seed}.png")
+    put("d/ant/masks/0.png", png(20))
+    without, with_mask = map(in_order, answers("d", "may be masks, such as ant/masks/0.png"))
+    assert without == WHOLE and with_mask == {"train": [*ALL, (20, "ant")]}
+
+
+def test_any_folder_of_a_path_can_be_the_label_or_the_group():
+    by_class("site_{split[1]}/{label}/{seed}.png")
+    assert "such as site_r/moth, are no classes" in " ".join(open_source("d", "data.train", Path(), True).notes)
+    images = open_source({"path": "d", "label_column": "folder", "group_column": "folder1"}, "data.train", Path(), True)
+    assert sorted(rows_in(images)) == ALL and np.bincount(images.groups).tolist() == [3, 9]
+
+
+def test_the_option_to_do_without_a_set_inside_train_works():
+    by_class("{split}/{label}/{seed}.png")
+    put("d/test/wasp/1.png", png(20))
+    with pytest.raises(InputError, match="To do without this set") as caught:
+        ltood.LongTailData(train="d").load()
+    [option] = options_in(caught.value)
+    assert ltood.LongTailData(**option).load().test is None

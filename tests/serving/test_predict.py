@@ -65,7 +65,14 @@ def test_predict_takes_the_sources_that_train_takes(run, tmp_path, monkeypatch):
     )
     predictor = ltood.Predictor(run)
     expected = [answer.score for answer in predictor(pictures)]
-    for source in ("all.zip", "shards", "all.npy", "all.csv", "{path: all.csv, image_column: file}"):
+    for source in (
+        "all.zip",
+        "shards",
+        "all.npy",
+        "all.csv",
+        "{path: all.csv, image_column: file}",
+        {"path": "all.csv"},
+    ):
         assert [answer.score for answer in predictor(source)] == pytest.approx(expected, abs=1e-4), source
     assert len(list(predictor("digits:test"))) == len(test)
 

@@ -30,6 +30,7 @@ from ltood.methods.engine.learner import Learner
 from ltood.reporting.outputs.tracking import Tracking
 from ltood.results import FORMAT
 from ltood.run.folder import RunFolder
+from ltood.run.lock import source_path
 from ltood.runtime.progress import note
 from ltood.settings import Settings, flatten
 
@@ -118,7 +119,8 @@ class RunConfig(LightningCLI):
     def _continue_earlier_release(self, args: list[str]) -> None:
         """Put a run's stored config in place of the shipped ones, if those have changed since its release."""
         stored = self.folder.read_config()
-        if stored and stored["stored_format"] < FORMAT and stored["data"]["train"] == self.config["data.train"]:
+        is_same_data = stored and source_path(stored["data"]["train"]) == source_path(self.config["data.train"])
+        if stored and stored["stored_format"] < FORMAT and is_same_data:
             self._parse(self.parser, ["--config", json.dumps(stored | {"plugin": None}), *without_shipped(args)])
             note(f"An earlier release began this run, so it keeps the recipe in {self.folder.config_file}.")
 

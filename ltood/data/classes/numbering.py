@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +24,10 @@ def require_labels(images: ImageSet) -> None:
         found = f"{images}: {images.name(int(images.labels.argmin()))} has no label"
         if images.source and (images.labels >= 0).any():
             found = question(f"{found}. To leave such images out:", images.source.skipping("unlabelled"))
+        elif images.source and len({Path(images.name(at)).parent for at in range(len(images))}) > 1:
+            found = question(
+                f"{found}. If each image's folder is its class:", images.source.option(label_column="folder")
+            )
         raise InputError(found)
     require(images.labels.max() < MAX_CLASSES, f"{images}: a label is past the limit of {MAX_CLASSES:,}")
     if images.classes:
@@ -131,7 +136,9 @@ class Numbering:
         given = [str(name) for name in classes or []]
         require(count in (None, len(given)) or not given, f"{len(given)} classes are named for {count} outputs")
         self.is_new = not (count or given)
-        require(len(self._train.used) > 1 or not self.is_new, f"data.train ({train}) has only one class with images")
+        if len(self._train.used) < 2 and self.is_new:
+            name = train.classes[train.labels[0]] if train.classes else train.labels[0]
+            raise InputError(f"data.train ({train}) has only one class with images: all {len(train):,} are '{name}'")
         self._model_has_words = not (as_numbers(given) or all(map(is_placeholder, given, range(len(given)))))
         by_name = self._train.places_by_name(given) if given else None
         self.order_is_assumed = by_name is None and bool(count or given)

@@ -5,7 +5,7 @@ A column is taken for one of these only where the table has no other reading. Ot
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ltood.data.classes.names import label_texts
 from ltood.data.images import ImageSet
 from ltood.data.sources.settings import NoLabels, Source, question
-from ltood.data.sources.table import Column, Table, key, named, role_of
+from ltood.data.sources.table import IN_PATH, Column, Table, from_paths, key, named, place_of_split, role_in, role_of
 from ltood.errors import InputError, require, unknown
 
 ALL = "all"  # as a source's `split`
@@ -26,7 +26,7 @@ _SPLIT_NAMES = ("set", "subset", "dataset", "partition", "fold", "phase", "usage
 _GROUP_NAMES = (
     *("group", "patient", "subject", "participant", "person", "individual", "case", "study", "lesion", "specimen"),
     *("slide", "camera", "site", "location", "hospital", "device", "video", "sequence", "seq", "series", "scene"),
-    *("session", "visit", "day", "date", "batch", "lot"),
+    *("observation", "session", "visit", "day", "date", "batch", "lot"),
 )
 _ROW_NUMBER_NAMES = ("id", "index", "row", "no", "unnamed0")
 _NO_LABEL = re.compile(
@@ -45,6 +45,8 @@ def images_of(table: Table, source: Source) -> ImageSet:
         table, label = with_label_column(table, source)
         group = _group_column(table, source, label)
     split = split_column(table, source)
+    if label and not (split or source.split_column or source.class_folders) and source.role == "train" and table.paths:
+        _require_one_split(table.paths, source)
     rows = rows_of(table, source)
     part = table.part or (len(rows) < table.size and (source.split or source.role))
     origin = f"{source.location}:{part}" if part else str(source.location)
@@ -64,6 +66,19 @@ def images_of(table: Table, source: Source) -> ImageSet:
     return images.noting(*table.notes, *notes)
 
 
+def _require_one_split(paths: Column, source: Source) -> None:
+    if place_of_split(paths) is not None:
+        found = f"{source.location}: its images' paths name several splits. Divide it by those, or train on all:"
+        raise InputError(question(found, source.option(split_column=IN_PATH), source.option(split_column=NONE)))
+
+
+def with_path_columns(table: Table, source: Source) -> Table:
+    """Add the columns that the source asks for, and that only the images' paths give."""
+    asked = filter(None, [source.label_column, source.group_column, source.split_column])
+    found = {name: from_paths(table.paths, name) for name in asked if table.paths and name not in table.columns}
+    return replace(table, columns=table.columns | {name: column for name, column in found.items() if column})
+
+
 def given_column(source: Source, given: str, headings: Collection[str]) -> str:
     """Return the heading that a setting names, whatever its letter case and punctuation."""
     found = [given] if given in headings else [heading for heading in headings if key(heading) == key(given)]
@@ -81,7 +96,7 @@ def only_column(source: Source, setting: str, likely: list[str], hint: str = "")
 
 
 def split_column(table: Table, source: Source) -> str | None:
-    """Return the column that is called `split`, that holds the names of two roles, or is like `is_valid`."""
+    """Return the column that is called `split`, that holds the names of two roles, or is a flag like `is_valid`."""
     if given := source.split_column:
         return None if given == NONE and given not in table.columns else given_column(source, given, table.columns)
     likely = []
@@ -91,7 +106,7 @@ def split_column(table: Table, source: Source) -> str | None:
         if key(heading) == "split":
             return heading
         roles = {role_of(value) for value in column.values[:_MOST_SPLITS]} - {None}
-        is_flag = key(heading).startswith("is") and role_of(key(heading)[2:].removesuffix("image"))
+        is_flag = key(heading) != "train" and role_in(heading.removeprefix("is")) and _marks(column) is not None
         if (
             is_flag
             or len(roles) > 1
@@ -123,15 +138,22 @@ def rows_of_split(column: Column, source: Source) -> np.ndarray:
     return np.flatnonzero(np.array([(role_of(value) or value) == wanted for value in column.values])[column.codes])
 
 
-def which_split(source: Source, splits: list[str]) -> InputError:
+def which_split(source: Source, splits: list[str], heading: str | None = None) -> InputError:
     """Return the error for splits that do not show which rows are meant."""
     options = [source.option(split=split) for split in (*splits[:_MOST_SHOWN], ALL) if split]
+
+    def together(pairs: Iterable[tuple[str, str]]) -> str:
+        return " ".join(source.option(split=split, key=f"data.{role}") for role, split in pairs)
+
     if source.role == "train" and "train" in splits:
-        roles = [role for role in ("train", "val", "test") if role in splits]
-        options = [" ".join(source.option(split=role, key=f"data.{role}") for role in roles), options[-1]]
+        options = [together((role, role) for role in ("train", "val", "test") if role in splits), options[-1]]
+    elif source.role == "train" and len(splits) in (2, 3) and all(splits):
+        roles = ("train", "val", "test") if len(splits) == 3 else ("train", "test")
+        options = [together(zip(roles, order, strict=True)) for order in (splits, splits[::-1])] + options[-1:]
     shown = ", ".join(split or "(empty)" for split in splits[:_MOST_SHOWN])
+    where = f" in '{heading}'" if heading else ""
     found = f"has no split '{source.split}', but" if source.split else "holds several splits"
-    return InputError(question(f"{source.location} {found} ({shown}). Say which to use:", *options))
+    return InputError(question(f"{source.location} {found} ({shown}){where}. Say which to use:", *options))
 
 
 def with_label_column(table: Table, source: Source) -> tuple[Table, str]:
@@ -160,7 +182,8 @@ def with_label_column(table: Table, source: Source) -> tuple[Table, str]:
     if not likely:
         likely = _columns_left(table, source, split)
         if not (likely and table.has_own_headings):
-            options = [source.option(label_column=name) for name in likely[:_MOST_SHOWN]]
+            has_folders = table.paths is not None and "/" in table.paths.values[0]
+            options = [source.option(label_column=name) for name in likely[:_MOST_SHOWN] + ["folder"] * has_folders]
             raise NoLabels(question(f"{source.location} has no column of labels; set `label_column`.", *options))
     alike = [name for name in (*likely, *named(columns, LABEL_NAMES)) if columns[name].is_like(columns[likely[0]])]
     if not set(likely) <= set(alike) or (len(likely) == 1 and columns[likely[0]].numbers):

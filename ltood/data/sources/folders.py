@@ -1,5 +1,6 @@
 """Folders of images. Class sub-folders give the labels, or else a small file beside each image does."""
 
+import itertools
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from ltood.data.decoding.formats import has_image_suffix, holds_image
 from ltood.data.images import Files, ImageSet
@@ -24,6 +27,7 @@ LEFT_BEHIND = re.compile(
 )
 SIDECARS = (".cls", ".json")  # WebDataset's
 BY_FOLDER = "the folders"
+_IN_IMAGES = re.compile(r"(^|/)images/[^/]*$")
 _UNLABELLED = "_unlabeled"  # FiftyOne's folder for images of no class
 
 
@@ -107,7 +111,7 @@ def tree_table(
 ) -> Table:
     """Return the table of the images at `paths` in a folder or archive. `sidecar(row, suffix)` reads beside one."""
     if not source.labelled:
-        return Table.of(images)
+        return replace(Table.of(images), paths=Column(paths, np.arange(len(paths))))
     tops = Column.of(path[: max(path.find("/"), 0)] for path in paths)
     if not source.class_folders and sidecar(0, ".cls") is not None:
         texts = ((sidecar(row, ".cls") or b"").decode("utf-8-sig", "replace").strip() for row in range(len(paths)))
@@ -118,11 +122,16 @@ def tree_table(
     if _UNLABELLED in tops.values:
         kept = tops.codes != tops.values.index(_UNLABELLED)
         images = images.take(kept).noting(f"left out {len(kept) - kept.sum():,} images in {_UNLABELLED}/")
-        tops = Column.of(tops.cells(kept))
+        tops, paths = Column.of(tops.cells(kept)), list(itertools.compress(paths, kept))
+    inner = {path.rpartition("/")[0] for path in paths}
+    if len(inner) > len(tops.values) and not source.label_column:
+        example = max(inner, key=lambda folder: (folder.count("/"), folder))
+        images = images.noting(f"folders inside a class, such as {example}, are no classes or groups")
     label_of = {name: label for label, name in enumerate(sorted(filter(None, tops.values)))}
     classes = [unicodedata.normalize("NFC", name) for name in label_of]  # macOS writes an accent as two code points
     numbers = [label_of.get(name, -1) for name in tops.values]
-    return Table.of(images, {"label": replace(tops, numbers=numbers, classes=classes, place=BY_FOLDER)})
+    labels = replace(tops, numbers=numbers, classes=classes, place=BY_FOLDER)
+    return replace(Table.of(images, {"label": labels}), paths=Column(paths, np.arange(len(paths))))
 
 
 def _record(content: bytes | None) -> dict:
@@ -143,7 +152,7 @@ def require_classes(table: Table, source: Source) -> None:
     names = class_folders(table)
     if names == [""]:
         raise NoLabels(f"{source.location}: its images have no class: put each image in its class's sub-folder")
-    if names is None or source.class_folders:
+    if names is None or source.class_folders or source.label_column or source.split_column:
         return
     nested = [
         name for name in names if name and (source.location / name).is_dir() and _wraps(source.location / name, names)
@@ -151,17 +160,37 @@ def require_classes(table: Table, source: Source) -> None:
     roles = list(filter(None, map(role_in, names)))
     are_splits = 2 * len(roles) >= len(names) and (len(set(roles)) > 1 or len(names) == len(nested))
     if are_splits or (nested and source.role == "train"):
-        options = options_for(source, nested) + [source.option(class_folders=True)] * (len(names) > 1)
-        found = f"{source.location}: its folders ({', '.join(names[:10])}) may be no classes. Say what to read:"
+        options = options_for(source, [source.inside(name) for name in nested]) + as_classes(source, names)
+        advice = "Say what to read:" if options else "Give a table of labels, or a folder of class folders."
+        found = f"{source.location}: its folders ({', '.join(names[:10])}) may be no classes. {advice}"
         raise InputError(question(found, *options))
+    paths = table.paths.values if table.paths else []
+    others = [path for path in paths if not _IN_IMAGES.search(path)]
+    if 0 < len(others) < len(paths):
+        found = f"{source.location} has pictures beside those in `images`, which may be masks, such as {others[0]}."
+        options = [source.option(split_column="folder", split="images"), source.option(class_folders=True)]
+        raise InputError(question(f"{found} Leave them out, or take all:", *options))
 
 
-def options_for(source: Source, names: list[str]) -> list[str]:
-    """Return an option for each name in a source's folder, or one for all if they are named after different splits."""
-    paths = {role_in(name): source.inside(name).path for name in names}
-    if source.role == "train" and len(paths) == len(names) and {"train"} <= set(paths) <= {"train", "val", "test"}:
-        return [" ".join(source.option(path=path, key=f"data.{role}") for role, path in paths.items())]
-    return [source.option(path=source.inside(name).path) for name in names]
+def as_classes(source: Source, names: list[str] | None) -> list[str]:
+    """Return the option that takes folders for the classes, unless they are fewer than two or all named like splits."""
+    may_be_classes = names is not None and len(names) > 1 and "" not in names and not all(map(role_in, names))
+    return [source.option(class_folders=True)] * may_be_classes
+
+
+def options_for(source: Source, parts: list[Source]) -> list[str]:
+    """Return an option for each part of a folder, but one for all that are named after `train` and other splits."""
+
+    def option(part: Source, key: str) -> str:
+        return source.option(path=part.path, images=part.images, label_column=part.label_column, key=key)
+
+    by_role: dict[str | None, Source] = {}
+    for part in parts:
+        by_role.setdefault(role_in(part.location.name), part)
+    roles = [role for role in ("train", "val", "test") if role in by_role and source.role == "train"]
+    together = {f"data.{role}": by_role[role] for role in roles} if "train" in roles else {}
+    options = [option(part, source.key) for part in parts if part not in together.values()]
+    return [" ".join(option(part, key) for key, part in together.items())] * bool(together) + options
 
 
 def _wraps(folder: Path, siblings: list[str]) -> bool:

@@ -146,7 +146,7 @@ class Finder:
         def images(origin: str, rows: np.ndarray) -> ImageSet:
             return self.open(origin, paths.cells(rows))
 
-        return Table(len(paths.codes), columns, images, has_own_headings=True, keeps_id=keeps_id)
+        return Table(len(paths.codes), columns, images, paths, has_own_headings=True, keeps_id=keeps_id)
 
     def table_from(self, columns: dict[str, Column]) -> Table:
         """Return the table whose images are the files that one of the columns names."""

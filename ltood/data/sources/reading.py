@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,15 @@ from ltood.data.images import Files, ImageSet
 from ltood.data.sources import columns, parquet
 from ltood.data.sources.archives import read_archives
 from ltood.data.sources.arrays import read_npy, read_npz
-from ltood.data.sources.folders import class_folders, entries, folder_table, options_for, require_classes
+from ltood.data.sources.folders import (
+    as_classes,
+    class_folders,
+    entries,
+    folder_table,
+    options_for,
+    require_classes,
+    sub_folders,
+)
 from ltood.data.sources.listed import HEAD, Finder, read_lines
 from ltood.data.sources.lists import SHEETS, is_list, read_list
 from ltood.data.sources.settings import NoImages, Source, question
@@ -26,6 +35,7 @@ _ARCHIVES = (".tar", ".zip")
 _RECORDS = (".json", ".jsonl", ".ndjson")
 TABLES = (*SHEETS, *_RECORDS, ".parquet", ".txt")
 _METADATA = ("metadata.", "_classes.")  # as Hugging Face and Roboflow call the table of a folder
+_MOST_OPTIONS = 6
 _MOST_TABLES = 20  # that are looked at in one folder
 _NAMES_IMAGE = re.compile(rb"\.(jpe?g|png|tiff?|bmp|webp|heic)\b", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"(^|[-_. ])(part|shard|chunk|batch|data)?\d+([-_. ].*)?$")
@@ -48,11 +58,11 @@ def table_of(source: Source) -> tuple[Table, Source]:
             if source.split != columns.ALL:
                 part, source = source.split, replace(source, split=None)
         read = read_archives if files[0].suffix.lower() in _ARCHIVES else parquet.read_parquet
-        return replace(read(files, source), part=part), source
+        return columns.with_path_columns(replace(read(files, source), part=part), source), source
     if not path.exists():
         hint = unknown("standard set", source.path.partition(":")[0], SETS, show_all=False)
         raise InputError(f"{path} does not exist. {'' if '/' in source.path else hint}")
-    return (_read_folder(source) if path.is_dir() else _read_file(source)), source
+    return columns.with_path_columns(_read_folder(source) if path.is_dir() else _read_file(source), source), source
 
 
 def _read_file(source: Source) -> Table:
@@ -68,7 +78,8 @@ def _read_file(source: Source) -> Table:
     if suffix in _RECORDS:
         return read_records(finder)
     lines = read_lines(file)
-    is_sheet = source.image_column or source.label_column or not is_list(lines, finder)
+    names_column = source.label_column and not source.label_column.startswith("folder")
+    is_sheet = source.image_column or names_column or not is_list(lines, finder)
     return (read_sheet if is_sheet else read_list)(lines, finder)
 
 
@@ -77,17 +88,45 @@ def _read_folder(source: Source) -> Table:
     table = folder_table(source)
     folders = class_folders(table)
     has_classes = folders is not None and len(folders) > 1 and "" not in folders
-    rivals = label_tables(source, has_classes) if source.labelled and not source.class_folders else {}
-    rivals = {name: own for name, own in rivals.items() if not (has_classes and own and repeats_folders(own, source))}
-    if len(rivals) == 1 and not has_classes and (only := next(iter(rivals.values()))) and only.size >= table.size:
-        return replace(only, notes=(f"read {next(iter(rivals))}",))
-    if not rivals:
+    is_asked = (source.labelled or source.split not in (None, columns.ALL)) and not source.class_folders
+    names = table_files(source.location) if is_asked else []
+    for folder in sub_folders(source.location) if is_asked and folders else []:
+        if folder not in (folders or []):  # it has no pictures
+            names += [f"{folder}/{name}" for name in table_files(source.location / folder)]
+    rivals = label_tables(source, names, has_classes)
+    divides = source.role == "train" and any(role_in(Path(name).name) in ("val", "test") for name in rivals)
+    if has_classes and not divides and all(own and repeats_folders(own, source) for own in rivals.values()):
+        rivals = {}
+    lists = [] if divides else _bare_lists(source, [name for name in names if name not in rivals])
+    if not (rivals or lists):
         require_classes(table, source)
         return table
-    options = options_for(source, list(rivals)) + [source.option(class_folders=True)] * has_classes
-    tables = " and ".join(f"{name} lists {own.size:,}" if own else name for name, own in rivals.items())
-    found = f"{source.location} holds {table.size:,} images, and {tables} with labels. Say what to read:"
-    raise InputError(question(found, *options))
+    only = next(iter(rivals.values())) if len(rivals) == 1 and not (has_classes or lists) else None
+    if only and only.size >= table.size:
+        return replace(only, notes=(f"read {next(iter(rivals))}",))
+    options = options_for(source, lists) + options_for(source, [_table_in(source, name) for name in rivals])
+    tables = [f"{name} labels {own.size:,}" if own else f"{name} may label them" for name, own in rivals.items()]
+    tables += [f"lists such as {part.location.name} divide them" for part in lists[:1]]
+    found = f"{source.location} holds {table.size:,} images, and {' and '.join(tables)}. Say what to read:"
+    raise InputError(question(found, *options[:_MOST_OPTIONS], *as_classes(source, folders)))
+
+
+def _table_in(source: Source, name: str) -> Source:
+    """Return the source of a table in a folder. One in a sub-folder lists the images of the whole."""
+    return replace(source.inside(name), images=source.images or [source.path]) if "/" in name else source.inside(name)
+
+
+def _bare_lists(source: Source, names: list[str]) -> list[Source]:
+    """Return the lists that divide a folder's images into `train` and other splits, and leave labels to the folders."""
+    lists = []
+    for name in names if source.role == "train" else []:
+        with suppress(InputError):
+            if role_in(Path(name).name):
+                table, _ = table_of(part := replace(_table_in(source, name), label_column="folder"))
+                table.images(name, np.arange(min(table.size, HEAD)))
+                lists.append(part)
+    roles = {role_in(part.location.name) for part in lists}
+    return lists if "train" in roles and len(roles) > 1 else []
 
 
 def table_files(folder: Path) -> list[str]:
@@ -98,11 +137,11 @@ def table_files(folder: Path) -> list[str]:
     return sorted(tables, key=lambda name: name.lower().endswith((".txt", ".json")))[:_MOST_TABLES]
 
 
-def label_tables(source: Source, has_classes: bool) -> dict[str, Table | None]:
-    """Return the files in a folder that label images, each with its table, or with None if that cannot be read."""
+def label_tables(source: Source, names: list[str], has_classes: bool) -> dict[str, Table | None]:
+    """Return those of a folder's files that label images, each with its table, or with None if that cannot be read."""
     tables: dict[str, Table | None] = {}
-    for name in table_files(source.location):
-        inner = source.inside(name)
+    for name in names:
+        inner = replace(_table_in(source, name), labelled=True)
         with open(inner.location, "rb") as file:
             if name.lower().endswith(".txt") and not _NAMES_IMAGE.search(file.read(1 << 16)):
                 continue
@@ -115,7 +154,7 @@ def label_tables(source: Source, has_classes: bool) -> dict[str, Table | None]:
         except NoImages:
             tables.pop(name, None)
         except InputError:
-            if not name.lower().endswith((".txt", ".json")):
+            if not (name.lower().endswith((".txt", ".json")) or "/" in name):
                 tables.setdefault(name, None)
     return {name: own for name, own in tables.items() if own and named(own.columns, columns.LABEL_NAMES)} or tables
 
@@ -148,6 +187,8 @@ def shards(path: Path) -> list[Path]:
         found = entries(path)
         files = [Path(path, entry.name) for entry in found if entry.name.lower().endswith(".parquet")]
         files = [file for file in files if file.stem.lower() != "metadata" and parquet.image_columns(file)]
+        if not files and [entry.name for entry in found if entry.is_dir()] == ["data"]:  # a Hugging Face repository
+            return shards(path / "data")
         if files or any(entry.is_dir() or has_image_suffix(entry.name) for entry in found):
             return files
         return [Path(path, entry.name) for entry in found if entry.name.lower().endswith(".tar")]

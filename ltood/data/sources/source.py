@@ -66,10 +66,9 @@ def is_data_set(path: str | os.PathLike[str]) -> bool:
     return is_named or text.lower().endswith((*TABLES, ".npy", ".npz", ".tar", ".zip"))
 
 
-def all_images(path: str | os.PathLike[str]) -> ImageSet:
-    """Return every image of any source, in all its splits and without labels. `path` may spell a source's mapping."""
-    value = os.fspath(path)
-    if value.startswith("{") and not os.path.exists(value):
+def all_images(value: str | os.PathLike[str] | dict) -> ImageSet:
+    """Return every image of any source, without labels, and by default in all its splits. Text may spell a mapping."""
+    if isinstance(value, str) and value.startswith("{") and not os.path.exists(value):
         with suppress(yaml.YAMLError):
             value = yaml.safe_load(value)
     source = Source.parse(value, "", labelled=False)
@@ -118,18 +117,19 @@ def inner_splits(value: object, root: Path) -> dict[str, dict]:
         splits, table = ([], None) if parts else _splits(source)
         if len(splits) > 1:
             if "train" not in splits or not all(map(role_of, splits)):
-                raise columns.which_split(source, splits)
+                raise columns.which_split(source, splits, columns.split_column(table, source) if table else None)
             parts = {role: replace(source, split=role) for role in splits}
         for role in ("val", "test"):
             if role in parts and not _has_labels(replace(parts[role], key=f"data.{role}"), table, parts["train"]):
-                note(f"{path}: its {role} images have no labels, so they are left out; `ltood predict` takes them.")
+                note(f"{path}: its {role} images have no labels, so they are left out, unless data.{role} lists them.")
                 del parts[role]
     return {role: replace(part, part_of=source.path).settings() for role, part in parts.items()}
 
 
 def _is_relabelled(source: Source, train: Source) -> bool:
     """Return whether a table beside the folder `train` labels its images otherwise than its sub-folders do."""
-    tables = label_tables(source, has_classes=True) if train.location.is_dir() and not source.class_folders else {}
+    names = table_files(source.location) if train.location.is_dir() and not source.class_folders else []
+    tables = label_tables(source, names, has_classes=True)
     return not all(own and repeats_folders(own, replace(train, split=columns.ALL)) for own in tables.values())
 
 
@@ -138,7 +138,7 @@ def _splits(source: Source) -> tuple[list[str], Table | None]:
     path = source.location
     if (files := shards(path)) and len((by_file := split_of_each(files, path.is_dir())).values) > 1:
         return columns.splits_in(by_file), None
-    if path.is_dir() and not (files or table_files(path)):
+    if path.is_dir() and not (files or table_files(path) or source.split_column):
         return [], None
     table, _ = table_of(source)
     column = columns.split_column(table, source)

@@ -12,6 +12,9 @@ import numpy as np
 
 from ltood.data.images import ImageSet
 
+IN_PATH = "path"  # as a source's `split_column`
+_SAMPLE = 500
+_DEEPEST = 8
 _ROLE_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
@@ -75,6 +78,7 @@ class Table:
         size: The number of rows.
         columns: All but the images, by heading.
         images: Opens the images of some rows, without labels, under a name for messages.
+        paths: Each row's path, as the source gives it, if its images are files.
         has_own_headings: Whether a person chose the columns, so that the only one left may hold the labels.
         keeps_id: Whether the labels count in an OOD set too, as SC-OOD's do.
         part: The split that it is, if the choice of files has settled that.
@@ -84,6 +88,7 @@ class Table:
     size: int
     columns: dict[str, Column]
     images: Callable[[str, np.ndarray], ImageSet]
+    paths: Column | None = None
     has_own_headings: bool = False
     keeps_id: bool = False
     part: str | None = None
@@ -103,6 +108,40 @@ def columns_of(records: Sequence[dict], wanted: Container[str | None] | None = N
             with suppress(TypeError):  # unhashable
                 columns[name] = Column.of(record.get(name) for record in records)
     return columns
+
+
+def from_paths(paths: Column, heading: str) -> Column | None:
+    """Return the column that is called `folder` (the innermost), `folderN` (the Nth) or `path` (the split), if any.
+
+    >>> paths = Column.of(["train/ann/cat/1.jpg", "test/bob/dog/2.jpg"])
+    >>> [from_paths(paths, heading).cells() for heading in ("folder", "folder2", "path")]
+    [['cat', 'dog'], ['ann', 'bob'], ['train', 'test']]
+    """
+    if heading == IN_PATH:
+        place = place_of_split(paths)
+        cells = (
+            [role_in(_part(path, place)) for path in paths.values] if place is not None else [""] * len(paths.values)
+        )
+    elif match := re.fullmatch(r"folder([1-9]?)", heading):
+        cells = [_part(path.replace("\\", "/").rpartition("/")[0], int(match[1] or 0) - 1) for path in paths.values]
+    else:
+        return None
+    return replace(Column.of(cells[code] for code in paths.codes.tolist()), place=f"the images' {heading}s")
+
+
+def place_of_split(paths: Column) -> int | None:
+    """Return which part of the paths names a split in nearly all of them, and `train` in only some."""
+    sample = paths.values[:: 1 + len(paths.values) // _SAMPLE]
+    for place in (*range(_DEEPEST), -1):
+        roles = [role for path in sample if (role := role_in(_part(path, place)))]
+        if len(roles) >= 0.9 * len(sample) and "train" in roles and len(set(roles)) > 1:
+            return place
+    return None
+
+
+def _part(path: str, place: int) -> str:
+    parts = path.replace("\\", "/").strip("/").split("/")
+    return parts[place] if place < len(parts) else ""
 
 
 def key(name: str) -> str:
@@ -133,5 +172,5 @@ def role_of(name: str) -> str | None:
 
 def role_in(name: str) -> str | None:
     """Return the last role that a word of a name stands for, as `train` does in `x-train-0.parquet`."""
-    words = re.findall(r"ood[-_]?val[a-z]*|[a-z]+", name.lower())
+    words = re.findall(r"ood[-_ ]?val[a-z]*|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return next(filter(None, map(role_of, reversed(words))), None)

@@ -137,7 +137,7 @@ def list_splits(sources: Sources, request: Request) -> Splits:
     numbering = Numbering(whole, given.get("test"), request.num_classes, request.classes)
     require(numbering.count >= 2, f"data.train ({whole}) has only one class")
     whole = replace(numbering.apply(whole), bits=request.preprocessing.bits if request.preprocessing else None)
-    numbered = {role: _numbered(images, role, numbering) for role, images in given.items()}
+    numbered = {role: _numbered(images, role, numbering, present) for role, images in given.items()}
     wants_leftover = present["val"] == LEFTOVER
     found, change = _divided(whole, sources.imbalance, request, wants_leftover, has_other_sets=bool(given))
     own_val = None if "val" in given else found.val
@@ -153,7 +153,7 @@ def list_splits(sources: Sources, request: Request) -> Splits:
         train=found.train,
         val=numbered.get("val", own_val),
         test=numbered.get("test"),
-        shifted={name: _numbered(images, f"shifted.{name}", numbering) for name, images in shifted.items()},
+        shifted={name: _numbered(images, f"shifted.{name}", numbering, present) for name, images in shifted.items()},
         ood=ood,
         ood_val=ood_val,
         aux=aux,
@@ -217,11 +217,20 @@ def _without_trained(splits: Splits, record: Remembered) -> Splits:
     return replace(splits, **splits.arranged(sets), left_out=left_out, unseen=unseen)
 
 
-def _numbered(images: ImageSet, role: str, numbering: Numbering) -> ImageSet:
+def _numbered(images: ImageSet, role: str, numbering: Numbering, present: dict[str, Any]) -> ImageSet:
     try:
         return numbering.apply(images)
     except InputError as error:  # the set may be a config's own, left over from its data
-        raise InputError(question(f"data.{role}: {error}", f"--data.{role} null  # does without this set")) from error
+        options = [f"--data.{role} null"]
+        if isinstance(present["train"], dict) and present["train"].get("part_of"):  # it would be found there again
+            parts = {f"data.{own}": present[own] for own in ("train", "val", "test") if own != role}
+            options += [
+                replace(Source.parse(part, key), part_of=None).option()
+                for key, part in parts.items()
+                if isinstance(part, dict)
+            ]
+        found = f"data.{role}: {str(error).rstrip('.')}. To do without this set:"
+        raise InputError(question(found, " ".join(options))) from error
 
 
 def ood_groups(sources: dict[str, Any]) -> dict[str, str]:
