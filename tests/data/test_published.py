@@ -202,10 +202,10 @@ def test_a_competitions_download_is_not_trained_on_its_folders():
     put("set/README.txt", "Version 2\n")
     sheet("set/sample_submission.csv", ["id_code", "diagnosis"], ["u", 0])
     sheet("set/train.csv", ["id_code", "diagnosis"], *([f"k{seed}", name] for seed, name in ALL))
-    table, folders = answers("set", "train.csv lists 12")
-    assert table == WHOLE and {name for _, name in folders["train"]} == {"train_images", "test_images"}
+    [table] = answers("set", "train.csv labels 12")
+    assert table == WHOLE
     os.remove("set/train.csv")
-    assert len(answers("set", "may be no classes")) == 1
+    assert not answers("set", r"may be no classes\. Give a table")
 
 
 def test_folders_that_are_named_like_splits_or_wrap_the_classes():
@@ -239,7 +239,7 @@ def test_a_table_beside_train_and_test_is_not_passed_over():
     sheet("set/a.csv", ["path", "label", "data set"], *rows)
     assert sorted(read("set")["test"]) == ALL[9:]
     sheet("set/a.csv", ["id", "label"], *([seed, "xy"[seed % 2]] for seed in range(9)))
-    table, folders = answers("set", "a.csv lists 9")
+    table, folders = answers("set", "a.csv labels 9")
     assert table == {"train": [(seed, "xy"[seed % 2]) for seed in range(9)]} and sorted(folders["test"]) == ALL[9:]
 
 

@@ -259,7 +259,7 @@ def test_an_image_folder_with_metadata(suffix, tmp_path):
     assert read(".", tmp_path).classes == ["a"]
     assert read("a", tmp_path).labels.tolist() == [1, 0] and read("a", tmp_path).classes == ["x", "y"]
     noise(0).save(tmp_path / "a/2.png")
-    with pytest.raises(ltood.InputError, match=r"holds 3 images, and metadata\.\w+ lists 2"):
+    with pytest.raises(ltood.InputError, match=r"holds 3 images, and metadata\.\w+ labels 2"):
         read("a", tmp_path)
 
 

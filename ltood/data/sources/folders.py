@@ -173,9 +173,13 @@ def require_classes(table: Table, source: Source) -> None:
 
 
 def as_classes(source: Source, names: list[str] | None) -> list[str]:
-    """Return the option that takes folders for the classes, unless they are fewer than two or all named like splits."""
-    may_be_classes = names is not None and len(names) > 1 and "" not in names and not all(map(role_in, names))
-    return [source.option(class_folders=True)] * may_be_classes
+    """Return the option that takes the folders, or those inside `train`, for the classes, if they could be."""
+    if not names or len(names) < 2 or "" in names:
+        return []
+    inner = [
+        sub_folders(path) for name in names if role_of(name) == "train" and (path := source.location / name).is_dir()
+    ]
+    return [source.option(class_folders=True)] if any(inner) or not all(map(role_in, names)) else []
 
 
 def options_for(source: Source, parts: list[Source]) -> list[str]:
