@@ -74,6 +74,7 @@ def report(
     require(path.suffix.lower() in (".html", ".htm"), "--output must be an .html file; --export DIR writes the tables")
     require(0 <= digits <= 6, f"--digits is from 0 to 6, and not {digits}")
     require(wandb or not (project or entity), "--project and --entity say where --wandb sends the report; add --wandb")
+    files.require_replaceable(path, "an earlier report", _holds_report)
     folders = find_folders([Path(run) for run in as_paths(runs)])
     owner = RunFolder(path.resolve().parent)
     if owner.is_finished and path.resolve() == owner.report_file:
@@ -102,6 +103,11 @@ def report(
         require(tracking.chosen_mode() != "disabled", "The report is written, but WANDB_MODE turns W&B off")
         log_report(comparisons, tracking, path.with_name(f"{path.stem}_wandb"))
     return path
+
+
+def _holds_report(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return b"<title>ltood: " in file.read(2000)
 
 
 def _listed(given: str | Sequence[str]) -> list[str]:

@@ -199,7 +199,7 @@ class Detector(nn.Module, metaclass=_Configured):
             for start in range(0, len(features), CHUNK):
                 rows = slice(start, start + CHUNK)
                 scores[rows] = self._score_chunk({name: values[rows] for name, values in given.items()}, device)
-        need(is_finite(scores), "its scores overflow with these parameters")
+        need(is_finite(scores), "its scores overflow or are NaN")
         return scores
 
     def _select(self, outputs: dict[str, Any]) -> dict[str, Any]:

@@ -165,7 +165,7 @@ def _data_record(bank: Bank, calibration: Calibration) -> DataRecord:
 
 def _warnings(bank: Bank, calibration: Calibration, accuracy: float | None, options: ScoringOptions) -> list[str]:
     found = []
-    chance = 100 / len(np.unique(calibration.tested.labels))
+    chance = 100 / np.count_nonzero(bank.counts)
     if accuracy is not None and accuracy < chance + min(chance, (100 - chance) / 5):
         found.append(
             f"Accuracy is {accuracy:.1f}%, near chance ({chance:.1f}%). Likely causes: wrong labels, too little "
@@ -180,7 +180,7 @@ def _warnings(bank: Bank, calibration: Calibration, accuracy: float | None, opti
         names = ", ".join(bank.classes[label] if bank.classes else str(label) for label in unmeasured[:10])
         found.append(
             f"The figures are those of {np.count_nonzero(bank.counts) - len(unmeasured)} classes. The other "
-            f"{len(unmeasured)} ({names}) have no second independent image to measure on; add some."
+            f"{len(unmeasured)} ({names}) have no image to measure on that is unlike those trained on; add some."
         )
     count = int(calibration.sets_threshold.sum())
     if options.keep is None and (keep := options.keep_for(count)) < USUAL_KEEP:

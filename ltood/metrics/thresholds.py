@@ -13,7 +13,7 @@ WORST_CLASSES = 5
 
 
 def require_keep(keep: float) -> None:
-    require(0 < keep < 100, f"keep is the percentage of ID images to accept, so not {keep}")
+    require(1 <= keep < 100, f"keep is the percentage of ID images to accept, such as 95, so not {keep}")
 
 
 def most_keep(count: int) -> float:

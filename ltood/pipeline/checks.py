@@ -32,8 +32,10 @@ def require_evaluable(model: Classifier, splits: Splits, options: ScoringOptions
     )
     if cross_validates:
         require_divisible(splits.train)
-    held_out = splits.val or (splits.train if cross_validates else range(0, len(splits.test or ()), 2))
-    options.keep_for(len(held_out))
+        sizes = np.bincount(splits.train.labels)
+        options.keep_for(int(sizes[sizes > 1].sum()))  # a class's only image is never held out
+    else:
+        options.keep_for(len(splits.val or range(0, len(splits.test or ()), 2)))
     require(not options.tune or (splits.val and splits.ood_val), NO_TUNING_DATA)
     require_registered_head(model)
     _require_memory(model, splits)

@@ -47,6 +47,7 @@ def test_new_photos_change_neither_the_split_nor_the_figures(tmp_path):
     folder = photos(tmp_path / "photos")
     run = ltood.train(TRAINED, data={"train": folder}, output=tmp_path / "a", save_features=False)
     add_photos(folder)
+    shutil.copytree(photos(tmp_path / "more", start=100) / "a", folder / "aa")
     next(folder.glob("b/*")).rename(folder / "b/renamed.png")
     Image.open(old := next(folder.glob("a/*"))).save(old.with_suffix(".bmp"))
     old.unlink()
@@ -54,6 +55,16 @@ def test_new_photos_change_neither_the_split_nor_the_figures(tmp_path):
     assert again.results["data"] == run.results["data"] and again.results["accuracy"] == run.results["accuracy"]
     ltood.extend(run, detectors=[{"name": "hpm", "label": "twin"}])
     assert run.results["detectors"]["twin"]["threshold"] == run.results["detectors"]["hpm"]["threshold"]
+
+
+def test_a_change_to_the_held_out_images_is_said(tmp_path, capsys):
+    run = ltood.train(TRAINED, data={"train": photos(tmp_path / "photos")}, output=tmp_path / "a")
+    gone, moved, *others = map(Path, recorded(run, "val"))
+    gone.unlink()
+    moved = moved.rename(tmp_path / "photos" / ("b" if moved.parent.name == "a" else "a") / "moved.png")
+    again = ltood.evaluate(run, QUIET, output=tmp_path / "b")
+    assert f"2 of the {len(others) + 2} that were held out are gone" in capsys.readouterr().err
+    assert again.results["accuracy"]["all"] == pytest.approx(accuracy_of(run, [moved, *others]))
 
 
 def test_a_resume_keeps_its_images_when_others_are_added(tmp_path):

@@ -301,6 +301,9 @@ def test_an_export_replaces_its_own_tables_and_none_of_the_users(name, tmp_path,
 def test_a_runs_report_is_replaced_only_by_one_of_that_run(tmp_path, no_charts):
     first, second = (made(tmp_path / name) for name in "ab")
     (tmp_path / "link").symlink_to(first.path)
+    (tmp_path / "notes.html").write_text("<title>My notes</title>")
+    with pytest.raises(InputError, match="is not an earlier report"):
+        report(first.path, output=tmp_path / "notes.html")
     report(first.path, output=first.report_file)
     for runs in ([first.path, second.path], [second.path]):
         with pytest.raises(InputError, match="is the report of the run"):

@@ -129,7 +129,8 @@ def aux_digests(digests: bytes | None) -> dict[str, np.ndarray]:
 def list_splits(sources: Sources, request: Request) -> Splits:
     """Return the sets with their classes matched and a missing `val` made, before any image is checked."""
     present = sources.present
-    whole = sources.labelled(present["train"], "train")
+    source = sources.labelled(present["train"], "train")
+    whole = _without_new_classes(source, request)
     given = {
         role: sources.labelled(present[role], role) for role in ("val", "test") if present[role] not in (None, LEFTOVER)
     }
@@ -167,9 +168,18 @@ def list_splits(sources: Sources, request: Request) -> Splits:
         held_out=own_val is not None and found.held_out,
         folds=found.folds,
         changed_since_training=change,
-        passed_over=0 if sources.imbalance else len(whole) - len(found.train) - len(found.val or ()),
+        passed_over=0 if sources.imbalance else len(source) - len(found.train) - len(found.val or ()),
         load_seconds=sources.seconds["data.train"] + (sources.seconds["data.aux"] if aux else 0),
     )
+
+
+def _without_new_classes(source: ImageSet, request: Request) -> ImageSet:
+    """Pass over the classes that a training source has gained, if it still has all of a remembering model's."""
+    known = set(request.classes or ())
+    if not (request.record and known and known < set(source.classes or ())):
+        return source
+    is_known = np.array([name in known for name in source.classes or ()])
+    return source.take(is_known[source.labels])
 
 
 def _divided(

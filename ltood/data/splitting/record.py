@@ -78,6 +78,10 @@ class Record:
             raise ChangedError(f"{len(relabelled):,} of them have another label, such as {train.name(relabelled[0])}")
         folds = rows["fold"][rows["is_trained"]].astype(np.int64)
         val = source.take(held[held != ABSENT]) or None
+        is_same = (held != ABSENT) & (source.labels[held] == rows["label"][~rows["is_trained"]])
+        if val and not is_same.all():
+            changed = f"{np.sum(~is_same):,} of the {len(held):,} that were held out are gone, edited or relabelled"
+            val = val.noting(f"{changed}, so the figures are not the original run's")
         return Found(train, val, self.held_out, folds if (folds != ABSENT).any() else None)
 
     def trained_among(self, images: ImageSet) -> np.ndarray:
