@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ltood.data.decoding.memory import strips
 from ltood.errors import require
@@ -86,11 +87,11 @@ def _in_strips(values: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) 
 def _first_arguments(image: Image.Image) -> tuple:
     """Return what Pillow will tell its decoder: the layout of the bytes (its "raw mode") first."""
     tiles = getattr(image, "tile", None)
-    return _arguments(tiles[0]) if tiles else (None,)
+    return _as_tuple(tiles[0].args) if tiles else (None,)
 
 
-def _arguments(tile: Any) -> tuple:
-    return tile.args if isinstance(tile.args, tuple) else (tile.args,)
+def _as_tuple(arguments: object) -> tuple:
+    return arguments if isinstance(arguments, tuple) else (arguments,)
 
 
 def _is_deep_ppm(image: Image.Image) -> bool:
@@ -108,10 +109,14 @@ def _ppm_samples(image: Any) -> np.ndarray:
     return np.frombuffer(image.fp.read(2 * count), ">u2").reshape(shape)
 
 
-def _is_deep_colour(image: Any) -> bool:
-    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA", "CMYK") or not image.tile:
+def _is_deep_colour(image: Image.Image) -> bool:
+    if (
+        image.format not in ("PNG", "TIFF")
+        or image.mode not in ("RGB", "RGBA", "CMYK")
+        or not getattr(image, "tile", None)
+    ):
         return False
-    if image.format == "TIFF":
+    if isinstance(image, TiffImageFile):
         return image.tag_v2[ExifTags.Base.BitsPerSample][0] == FULL_BITS
     return ";16" in _first_arguments(image)[0]
 
@@ -125,7 +130,7 @@ def _colour_samples(image: Any, name: str) -> np.ndarray:
     order = layout[-1].replace("N", _NATIVE_ORDER)
     if is_garbled_by_pillow(image):
         order = "L" if image.tag_v2.prefix == b"II" else "B"
-    bands = [_arguments(tile)[0].partition(";")[0].replace("RGBa", "RGBA") for tile in image.tile]
+    bands = [_as_tuple(tile.args)[0].partition(";")[0].replace("RGBa", "RGBA") for tile in image.tile]
     high = _read_as(image, [f"{band};16{order}" for band in bands])
     if image.tile[0].codec_name == "libtiff" and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
         require(
@@ -141,7 +146,7 @@ def _colour_samples(image: Any, name: str) -> np.ndarray:
 
 def _read_as(image: Any, layouts: list[str]) -> np.ndarray:
     """Decode the file afresh, with one layout for each of its tiles. `image` itself stays unloaded."""
-    again: Any = Image.open(image.fp, formats=[image.format])
+    again = Image.open(image.fp, formats=[image.format])
     again.seek(image.tell())
     again.tile = [
         tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
