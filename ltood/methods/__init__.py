@@ -2,8 +2,7 @@
 
 from ltood.data.loading.augment import Augment, random_boxes
 from ltood.data.loading.loaders import Batch, Needs
-from ltood.methods.base import Method
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod, Method
 from ltood.methods.losses import adjusted_cross_entropy, draw_from, full_precision, masked_mean, uniformity
 from ltood.methods.stages import Stage
 from ltood.models.heads import LinearHead, register_head

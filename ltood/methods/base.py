@@ -3,14 +3,14 @@
 import math
 from collections.abc import Hashable
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
-from torch.nn import functional as F  # noqa: F401  (the example below uses it)
+from torch.optim.lr_scheduler import LambdaLR
 
 from ltood.checkpoints.own import Checkpoint, Description
 from ltood.data.loading.augment import Augment
@@ -20,13 +20,14 @@ from ltood.data.splitting.longtail import frequency_rank
 from ltood.data.splitting.make import Request
 from ltood.data.splitting.splits import Splits
 from ltood.errors import require
-from ltood.methods.engine import cuda_graphs, format1
+from ltood.methods.engine import cuda_graphs
 from ltood.methods.engine.earlier_run import EarlierRun
 from ltood.methods.engine.epoch_loss import EpochLoss
 from ltood.methods.engine.learner import Learner
-from ltood.methods.engine.optimizers import OptimizerConfig
+from ltood.methods.engine.optimizers import OptimizerConfig, migrate_format1_rates
 from ltood.methods.engine.trainer_settings import require_fixed_steps
 from ltood.methods.stages import EnterStages, SeedEachStep, Stage, Timetable
+from ltood.models.backbones import Arguments
 from ltood.models.classifier import Architecture, Classifier
 from ltood.models.probe import log_prior_of
 from ltood.provenance import Progress, Provenance
@@ -42,7 +43,7 @@ class Method(Learner):
     ...
     ...     def loss(self, batch):
     ...         features, _ = self.embed(batch)
-    ...         return F.cross_entropy(self.classifier.head(features), batch.labels)
+    ...         return nn.functional.cross_entropy(self.classifier.head(features), batch.labels)
     >>> method = Plain(backbone="narrow", image_size=8)
     >>> method.prepare(LongTailData(train="digits:train", test="digits:test"))
     >>> method(torch.zeros(2, 3, 8, 8)).logits.shape
@@ -62,7 +63,7 @@ class Method(Learner):
         stem: Literal["cifar", "default"] | None = None,
         image_size: int | None = None,
         pretrained: bool = False,
-        backbone_args: dict[str, Any] | None = None,
+        backbone_args: Arguments | None = None,
         optimizer: OptimizerConfig = OptimizerConfig(),  # noqa: B008
         augment: Augment = Augment(),  # noqa: B008
         early_size: int | None = None,
@@ -130,7 +131,7 @@ class Method(Learner):
         """Return all that the Python of `loss` reads and that changes with the step. Each has its own CUDA graph."""
         return self.stage_index, self.is_in_last_stage, self._shrunk_size()
 
-    def head_args(self, num_classes: int) -> dict[str, Any]:
+    def head_args(self, num_classes: int) -> dict[str, object]:
         """Return the head's further arguments."""
         return {}
 
@@ -189,7 +190,7 @@ class Method(Learner):
             if isinstance(layer, nn.BatchNorm2d) and layer.affine and not layer.weight.any():
                 nn.init.ones_(layer.weight)
         if self._start:
-            self.recorder.earlier = self._start.hand_over(classifier, self.image_size)
+            self.recorder.earlier = self._start.hand_over(classifier, self.splits, self.image_size)
             self._start = None
         classifier.head.calibrate(counts)
         self.build(counts)
@@ -226,8 +227,6 @@ class Method(Learner):
             batch_size <= len(splits.train),
             f"data.batch_size is {batch_size}, but the training set has only {len(splits.train)} images",
         )
-        if self._start:
-            self._start.require_its_images(splits)
         super().meet(splits, batch_size)
         self._set_counts(splits.counts)
         for stage in self.stages():
@@ -255,7 +254,7 @@ class Method(Learner):
             return self.stages()[self._skipped_stages].needs
         every = self.trainer.accumulate_grad_batches
         step = epoch * math.ceil(self.trainer.num_training_batches / every) + batch // every
-        return self.timetable.stages[self.timetable.index_at(step)].needs
+        return self.timetable.stage_at(step).needs
 
     def progress(self) -> tuple[str, Progress | None]:
         if self.timetable is None:
@@ -281,11 +280,7 @@ class Method(Learner):
         fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
         bf16 = self.trainer.precision == "bf16-mixed"
         optimizer = config.build(self, self.classifier.backbone, self.undecayed(), fused, bf16)
-
-        def factor(step: int) -> float:
-            return timetable.stages[timetable.index_at(step)].rate(config, *timetable.place(step))
-
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        scheduler = LambdaLR(optimizer, lambda step: timetable.rate(config, step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_start(self) -> None:
@@ -297,7 +292,7 @@ class Method(Learner):
         )
 
     def on_train_start(self) -> None:
-        format1.migrate_rates(self.lr_schedulers(), self.global_step)
+        migrate_format1_rates(cast(LambdaLR, self.lr_schedulers()), self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert self.timetable is not None
@@ -329,3 +324,26 @@ class Method(Learner):
         if hasattr(self, "splits") and self.trainer.state.fn == "fit":
             self.epoch_loss.restore(*checkpoint.get("epoch_loss", (0, 0)))
             self.recorder.earlier = (earlier := checkpoint.get("earlier_run")) and Provenance(**earlier)
+
+
+class ExposedMethod(Method):
+    """A method that trains on auxiliary outliers, unless it is told not to."""
+
+    def __init__(self, use_aux: bool = True, aux_pool: int | None = None, **kwargs: Any) -> None:
+        """Outlier exposure.
+
+        Args:
+            use_aux: False drops everything that touches auxiliary images.
+            aux_pool: Use only the first so many of data.aux.
+        """
+        super().__init__(**kwargs)
+        self.uses_aux = use_aux
+        self.aux_pool = aux_pool
+
+    @property
+    def title(self) -> str:
+        return super().title if self.uses_aux else f"{super().title}_no_oe"
+
+    def exposed(self, views: int, outliers: int) -> Needs:
+        """Return a need for so many views of each image, and for so many outliers unless `use_aux` is false."""
+        return Needs(views, outliers if self.uses_aux else 0)

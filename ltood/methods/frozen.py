@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from ltood.errors import require
 from ltood.features.extractor import Extractor
 from ltood.methods.engine.learner import Learner
 from ltood.methods.engine.trainer_settings import clock_of
+from ltood.models.backbones import Arguments
 from ltood.models.classifier import Architecture
 from ltood.models.probe import fit_probe
 from ltood.provenance import Progress
@@ -35,7 +35,7 @@ class Frozen(Learner):
         decay: float = 1e-3,
         feature_length: float = 25.0,
         pretrained: bool = True,
-        backbone_args: dict[str, Any] | None = None,
+        backbone_args: Arguments | None = None,
     ) -> None:
         """A linear head on a frozen backbone.
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import ParamSpec, cast
 
 import torch
 from torch import Tensor
@@ -15,13 +15,12 @@ EXCLUDED = -1e9  # a logit that adds nothing to a softmax; -inf would give NaN g
 def full_precision(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Run a loss outside autocast, on inputs of at least float32."""
 
-    def widen(value: Any) -> Any:
-        return value.float() if getattr(value, "dtype", None) in (torch.bfloat16, torch.float16) else value
+    def widen(value: object) -> object:
+        return value.float() if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16) else value
 
     @functools.wraps(loss)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        first: Any = args[0]
-        with torch.autocast(first.device.type, enabled=False):
+        with torch.autocast(cast(Tensor, args[0]).device.type, enabled=False):
             return loss(*map(widen, args), **kwargs)
 
     return wrapped
@@ -31,7 +30,7 @@ def full_precision(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
 def adjusted_cross_entropy(
     logits: Tensor, labels: Tensor, log_prior: Tensor, tau: float = 1.0, smoothing: float = 0.0
 ) -> Tensor:
-    """Cross-entropy on `logits + tau * log(prior)`.
+    """Return the cross-entropy on `logits + tau * log(prior)`.
 
     Smoothing pulls the plain logits towards uniform. On the adjusted ones it would favour the rare classes twice.
     """
@@ -41,15 +40,15 @@ def adjusted_cross_entropy(
 
 @full_precision
 def uniformity(logits: Tensor) -> Tensor:
-    """Cross-entropy to the uniform distribution."""
+    """Return the cross-entropy to the uniform distribution."""
     return (logits.logsumexp(1) - logits.mean(1)).mean()
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """0, with a zero gradient, where the mask is empty."""
+    """Return the mean where the mask holds; if it holds nowhere, 0 with a zero gradient."""
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 
 def draw_from(mask: Tensor, count: int) -> Tensor:
-    """`count` random indices where the mask holds, with replacement; any indices if it holds nowhere."""
+    """Return `count` random indices where the mask holds, with replacement; any indices if it holds nowhere."""
     return (torch.rand(count, len(mask), device=mask.device) + mask).argmax(1)

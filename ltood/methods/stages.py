@@ -50,11 +50,6 @@ class Stage:
         is_known = not isinstance(self.trains, str) or self.trains in get_args(Part)
         require(is_known, f"A stage trains {', '.join(get_args(Part))} or a list of names, and not '{self.trains}'")
 
-    def rate(self, config: OptimizerConfig, step: int, steps: int) -> float:
-        """Return the share of the config's learning rate at one of the stage's own steps."""
-        config = replace(config, schedule=self.schedule, warmup=0) if self.schedule else config
-        return self.lr_factor * config.factor(step, steps)
-
     def resting(self, method: "Method") -> list[nn.Parameter]:
         """Return the method's parameters that this stage does not train."""
         if self.trains == "all":
@@ -93,6 +88,15 @@ class Timetable:
 
     def index_at(self, step: int) -> int:
         return bisect.bisect_right(self.starts, step) - 1
+
+    def stage_at(self, step: int) -> Stage:
+        return self.stages[self.index_at(step)]
+
+    def rate(self, config: OptimizerConfig, step: int) -> float:
+        """Return the share of the config's learning rate that a step has."""
+        stage = self.stage_at(step)
+        config = replace(config, schedule=stage.schedule, warmup=0) if stage.schedule else config
+        return stage.lr_factor * config.factor(*self.place(step))
 
     def place(self, step: int) -> tuple[int, int]:
         """Return how many steps of its stage come before `step`, and how many that stage has."""

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -60,9 +60,9 @@ class Architecture:
     backbone: str
     num_classes: int
     stem: str = "default"
-    backbone_args: dict[str, Any] = field(default_factory=dict)
+    backbone_args: backbones.Arguments = field(default_factory=dict)
     head: str = "linear"
-    head_args: dict[str, Any] = field(default_factory=dict)
+    head_args: backbones.Arguments = field(default_factory=dict)
     feature_length: float | None = None  # every feature vector is scaled to this length before the head
     mirror: bool = False  # whether the class is predicted from the image and its mirror
     first_stage: bool = False  # whether it keeps a copy of itself from an earlier stage, whose MSP is its own score
@@ -231,7 +231,7 @@ class Classifier(nn.Module):
                 head = f"cosine (scale {architecture.feature_length:g})"
         return f"{network}, {self.head.width} features, {self.num_classes} classes, {head} head; {self.preprocessing}"
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Return everything but the weights, as plain values."""
         return {
             "architecture": asdict(self.architecture) if self.architecture else None,

@@ -50,7 +50,7 @@ class Augment:
             require(0 <= getattr(self, name) <= 1, f"augment.{name} must be between 0 and 1")
 
     def apply(self, images: Tensor, *, cropped: bool = False, size: int | None = None) -> Tensor:
-        """uint8 (N, 3, S, S) to float32 in [0, 1], `size` pixels a side (by default S)."""
+        """Alter uint8 (N, 3, S, S), and return float32 in [0, 1], `size` pixels a side (by default S)."""
         x = images.float().div_(255)
         levels = _draw_levels(len(x), self.trivial, x.device)
         x = self._warp(x, levels, "none" if cropped else self.crop)
@@ -92,7 +92,7 @@ class Augment:
 
 
 def _draw_levels(n: int, strength: float, device: torch.device) -> dict[str, Tensor]:
-    """Per operation, a signed magnitude (N, 1, 1): zero for the images that drew another one."""
+    """Return each operation's signed magnitude (N, 1, 1): zero for the images that drew another one."""
     count = len(TRIVIAL_OPERATIONS)
     chosen = torch.randint(count, (n,), device=device) == torch.arange(count, device=device)[:, None]
     levels = chosen * (torch.rand(n, device=device) * 2 - 1) * strength
@@ -100,7 +100,7 @@ def _draw_levels(n: int, strength: float, device: torch.device) -> dict[str, Ten
 
 
 def warp_points(u: Tensor, v: Tensor, levels: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Where output points (u, v) in [-1, 1] are read from, under the geometric operations."""
+    """Return where output points (u, v) in [-1, 1] are read from, under the geometric operations."""
     angle = levels["rotate"] * math.radians(135)
     cos, sin = angle.cos(), angle.sin()
     return (
@@ -110,7 +110,7 @@ def warp_points(u: Tensor, v: Tensor, levels: dict[str, Tensor]) -> tuple[Tensor
 
 
 def recolour(x: Tensor, levels: dict[str, Tensor]) -> Tensor:
-    """TrivialAugment's colour operations; each leaves an image alone where its level is zero."""
+    """Apply TrivialAugment's colour operations; each leaves an image alone where its level is zero."""
     level = {name: value[:, None] for name, value in levels.items()}
     grey = _grey(x)
     smooth = x.lerp(F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 9 / 13)
@@ -129,7 +129,7 @@ def recolour(x: Tensor, levels: dict[str, Tensor]) -> Tensor:
 
 
 def random_boxes(x: Tensor, sides: Tensor) -> Tensor:
-    """A mask (N, 1, S, S) of one square an image: `sides` (N,) of S wide, clipped at the border."""
+    """Return a mask (N, 1, S, S) of one square an image: `sides` (N,) of S wide, clipped at the border."""
     size = x.shape[-1]
     centre = torch.randint(size, (2, len(x), 1), device=x.device)
     half = (sides * size / 2).floor()[:, None]

@@ -70,10 +70,10 @@ class TrainLoader:
         return len(self.train) // self.batch_size
 
     # These tell Lightning that the loader resumes in mid-epoch; its place comes from `position`.
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, object]) -> None:
         pass
 
     def __iter__(self) -> Iterator[Batch]:
@@ -89,7 +89,7 @@ class TrainLoader:
         yield from (self._streamed if self.streams else self._resident)(epoch, first, needs, orders)
 
     def _order(self, count: int, size: int, seed: list[int]) -> np.ndarray:
-        """This rank's indices, (batches, size / world). A small auxiliary set goes round again."""
+        """Return this rank's indices, (batches, size / world). A small auxiliary set goes round again."""
         order = np.resize(np.random.default_rng(seed).permutation(count), len(self) * size)
         return order.reshape(len(self), self.world, -1)[:, self.rank]
 
@@ -143,7 +143,7 @@ def _is_cuda(device: torch.device | str) -> bool:
 
 
 def eval_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
-    """On a CPU, small enough for the activations to stay in its cache."""
+    """Return the images a batch. On a CPU they are few enough for the activations to stay in its cache."""
     pixels = 1 << 22 if device.type == "cuda" else 1 << 16
     return min(max(pixels // preprocessing.size**2, 8), 1024)
 

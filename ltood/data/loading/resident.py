@@ -19,7 +19,7 @@ def is_small(images: ImageSet, preprocessing: Preprocessing) -> bool:
 
 
 def decoded(images: ImageSet, preprocessing: Preprocessing) -> ImageSet:
-    """The set with its crops and digests. A memory-mapped array that needs no resizing stays mapped."""
+    """Return the set with its crops and digests. A memory-mapped array that needs no resizing stays mapped."""
     store, shape = images.store, (preprocessing.size, preprocessing.size, 3)
     if isinstance(store, Pixels) and store.array.shape[1:] == shape and preprocessing.side == preprocessing.size:
         is_prefix = np.array_equal(images.rows, np.arange(len(images)))
@@ -40,5 +40,5 @@ def decoded(images: ImageSet, preprocessing: Preprocessing) -> ImageSet:
 
 
 def pixels(images: ImageSet, preprocessing: Preprocessing) -> Tensor:
-    """The whole set as uint8 (N, S, S, 3) on the CPU."""
+    """Return the whole set as uint8 (N, S, S, 3) on the CPU."""
     return torch.from_numpy(decoded(images, preprocessing).crops if images.crops is None else images.crops)

@@ -7,7 +7,8 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ltood.data.images import ImageSet
 from ltood.errors import InputError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 class DownscaledImages:
@@ -54,7 +58,7 @@ class DownscaledImages:
 
 
 def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
-    """Pillow's bilinear filter, which torch applies to uint8 several times faster."""
+    """Resize with Pillow's bilinear filter, which torch applies to uint8 several times faster."""
     batch = pixels.contiguous()[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
     return resized[0].permute(1, 2, 0).contiguous()
@@ -63,7 +67,7 @@ def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
 def random_resized_crops(
     pixels: Tensor, size: int, min_area: float, count: int, rng: np.random.Generator
 ) -> list[Tensor]:
-    """Views (size, size, 3) of an image (H, W, 3), drawn as torchvision's RandomResizedCrop draws them."""
+    """Return views (size, size, 3) of an image (H, W, 3), drawn as torchvision's RandomResizedCrop draws them."""
     full_height, full_width = pixels.shape[:2]
     views = []
     for _ in range(count):
@@ -83,23 +87,23 @@ def _crop_size(width: int, height: int, min_area: float, rng: np.random.Generato
     return min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
 
 
-class _Jobs(Dataset[Any]):
-    def __init__(self, work: Callable[[Any], Any], jobs: Sequence[Any]) -> None:
-        self.work = work
-        self.jobs = jobs
+@dataclass
+class _Jobs(Dataset[object], Generic[Job]):
+    work: Callable[[Job], object]
+    jobs: Sequence[Job]
 
     def __len__(self) -> int:
         return len(self.jobs)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         try:
             return self.work(self.jobs[index])
         except InputError as error:  # raised here, torch would put a traceback in its message
             return error
 
 
-def in_workers(work: Callable[[Any], Any], jobs: Sequence[Any], workers: int, pin: bool) -> Iterator[Any]:
-    """`work(job)` for each job, in order. The workers are forked, so they share the open caches."""
+def in_workers(work: Callable[[Job], Result], jobs: Sequence[Job], workers: int, pin: bool) -> Iterator[Result]:
+    """Yield `work(job)` for each job, in order. The workers are forked, so they share the open caches."""
     workers = min(workers, len(jobs) - 1) if jobs else 0
     loader = DataLoader(
         _Jobs(work, jobs),

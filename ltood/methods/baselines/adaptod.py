@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ltood.data.loading.loaders import Batch
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision
 from ltood.methods.stages import Stage
 
 
 @full_precision
 def dual_normalised_energy_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """`logits` has a row for each label, then one for each auxiliary image. The softmax runs down the batch."""
+    """Return the second stage's loss. `logits` has a row for each label, then one for each auxiliary image."""
     count = len(labels)
     classes = logits.shape[1]
     known, aux = logits.softmax(0).tensor_split([count])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ltood.data.loading.loaders import Batch
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import draw_from, full_precision, masked_mean
 from ltood.methods.stages import Stage
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ltood.data.loading.augment import random_boxes
 from ltood.data.loading.loaders import Batch
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import draw_from, full_precision, masked_mean
 from ltood.methods.stages import Stage
 
@@ -18,7 +18,7 @@ ABSTENTION_COUNT = 10_000  # what each abstention column counts as in the second
 
 
 def _summed_over_heads(logits: Tensor, columns: Tensor) -> Tensor:
-    """Cross-entropy (N,) of logits (N, heads, columns) with targets (N,) or (N, heads)."""
+    """Return the cross-entropy (N,) of logits (N, heads, columns) with targets (N,) or (N, heads)."""
     targets = columns.reshape(len(logits), -1).expand(logits.shape[:2])
     return F.cross_entropy(logits.transpose(1, 2), targets, reduction="none").sum(1)
 
@@ -27,7 +27,7 @@ def _summed_over_heads(logits: Tensor, columns: Tensor) -> Tensor:
 def eat_loss(
     logits: Tensor, labels: Tensor, pasted: Tensor, pasted_labels: Tensor, usable: Tensor, aux: Tensor, abstain: int
 ) -> Tensor:
-    """The loss of the first stage. `usable` masks the pasted images; `aux` may have no rows."""
+    """Return the loss of the first stage. `usable` masks the pasted images; `aux` may have no rows."""
     loss = _summed_over_heads(logits, labels + abstain).mean()
     loss = loss + WEIGHT * masked_mean(_summed_over_heads(pasted, pasted_labels + abstain), usable)
     if len(aux):
@@ -37,7 +37,7 @@ def eat_loss(
 
 @full_precision
 def eat_balancing_loss(logits: Tensor, targets: Tensor, log_prior: Tensor) -> Tensor:
-    """The loss of the second stage: logit adjustment over the last columns, as many as the prior has."""
+    """Return the loss of the second stage: logit adjustment over the last columns, as many as the prior has."""
     return _summed_over_heads(logits[:, :, -len(log_prior) :] + log_prior, targets).mean()
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ltood.data.loading.loaders import Batch
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import uniformity
 from ltood.methods.stages import Stage
 

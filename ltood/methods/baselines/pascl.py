@@ -86,7 +86,7 @@ class PASCL(OE):
     def _keep_first_stage(self) -> None:
         """Copy the network to the one that gives the score, unless the second stage has changed it."""
         model = self.classifier
-        if model.first_stage and self.timetable and self.global_step <= self.timetable.starts[1]:
+        if model.first_stage and self.timetable and self.timetable.index_at(self.global_step - 1) <= 0:
             model.first_stage.backbone.load_state_dict(model.backbone.state_dict())
             model.first_stage.head.load_state_dict(model.head.state_dict())
 

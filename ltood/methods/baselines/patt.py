@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from ltood.data.loading.augment import Augment
 from ltood.data.loading.loaders import Batch
-from ltood.methods.exposed import ExposedMethod
+from ltood.methods.base import ExposedMethod
 from ltood.methods.losses import adjusted_cross_entropy, full_precision, uniformity
 from ltood.methods.stages import Stage, Timetable
-from ltood.models.heads import in_float64
+from ltood.models.heads import CalibratedHead, in_float64
 from ltood.runtime import processes
 
 TEMPERATURE = 0.1
@@ -23,7 +23,7 @@ CALIBRATION_SHARE = 0.05  # the calibration is gathered over this last part of t
 
 
 def log_bessel_ratio(kappa_squared: Tensor, order: float) -> Tensor:
-    """`log I_order(kappa) - order log(kappa)`, by Debye's uniform expansion, which needs no SciPy on the host."""
+    """Return `log I_order(kappa) - order log(kappa)` by Debye's uniform expansion, which needs no SciPy."""
     s = (1 + kappa_squared / order**2).sqrt()
     t = 1 / s
     series = 1 + (3 * t - 5 * t**3) / (24 * order) + (81 * t**2 - 462 * t**4 + 385 * t**6) / (1152 * order**2)
@@ -32,7 +32,7 @@ def log_bessel_ratio(kappa_squared: Tensor, order: float) -> Tensor:
 
 @full_precision
 def isac_loss(features: Tensor, labels: Tensor, class_means: Tensor, log_prior: Tensor) -> Tensor:
-    """Implicit semantic augmentation contrast. In float64: it subtracts two numbers near 1e5."""
+    """Return the implicit semantic augmentation contrast, in float64, as it subtracts two numbers near 1e5."""
     f, means, width = in_float64(features) / TEMPERATURE, in_float64(class_means), features.shape[1]
     radius = means.norm(dim=1)
     kappa = width * radius / (1 - radius**2)
@@ -44,7 +44,7 @@ def isac_loss(features: Tensor, labels: Tensor, class_means: Tensor, log_prior: 
 
 
 def calibration(weight: Tensor, log_prior: Tensor, known: Tensor, aux: Tensor) -> Tensor:
-    """Each feature's weight in [0, 2]. `known` and `aux` are (K, d + 1): feature sums by class, then counts."""
+    """Return each feature's weight in [0, 2]. `known` and `aux` are (K, d + 1): feature sums by class, then counts."""
     scaled = weight / log_prior.exp()[:, None]
     seen = known[:, -1:]
     importance = (known[:, :-1] / seen.clamp(min=1) * scaled).sum(0) / (seen > 0).sum()  # every class alike
@@ -116,5 +116,5 @@ class PATT(ExposedMethod):
             torch.distributed.all_reduce(new)  # Lightning's `reduce` has a barrier, which would stall the host
         self.sums += new
         if self.is_in_last_stage:
-            head: Any = self.classifier.head
+            head = cast(CalibratedHead, self.classifier.head)
             head.calibration.copy_(calibration(head.linear.weight, self.log_prior, self.sums[1], self.sums[2]))

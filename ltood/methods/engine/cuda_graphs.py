@@ -1,11 +1,11 @@
 """Training steps as CUDA graphs. On small images a GPU otherwise waits for Python to launch each of 400 kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import timm
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from ltood.data.loading.loaders import Batch
@@ -17,6 +17,8 @@ from ltood.settings import only_watches
 
 if TYPE_CHECKING:
     from ltood.methods.base import Method
+
+Result = TypeVar("Result")
 
 
 class Replay:
@@ -31,9 +33,9 @@ class Replay:
         self._key: object = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: list[Tensor] = []
-        self._outputs: Any = None
+        self._outputs: object = None
 
-    def __call__(self, function: Callable[..., Any], key: object, inputs: Sequence[Tensor]) -> Any:
+    def __call__(self, function: Callable[..., Result], key: object, inputs: Sequence[Tensor]) -> Result:
         key = (key, [tensor.shape for tensor in inputs])
         if key != self._key:
             self._key, self._graph, self._outputs = key, None, None
@@ -45,9 +47,9 @@ class Replay:
                 self._outputs = function(*self._inputs)
         torch._foreach_copy_(self._inputs, list(inputs))
         self._graph.replay()
-        return self._outputs
+        return cast(Result, self._outputs)
 
-    def _warm_up(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    def _warm_up(self, function: Callable[..., Result], inputs: Sequence[Tensor]) -> Result:
         """Run the function on the recording's stream. cuDNN and cuBLAS cannot set themselves up while it records."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -87,14 +89,14 @@ class ReplayedLoss:
 class ReplaySteps(Callback):
     """Turns a method's steps into CUDA graphs for one training, where `uses_graphs` says so."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if uses_graphs(pl_module, trainer):
-            pl_module.replayed_loss = ReplayedLoss(pl_module)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if uses_graphs(method := cast("Method", pl_module), trainer):
+            method.replayed_loss = ReplayedLoss(method)
             if hasattr(optimizer := trainer.optimizers[0], "replay"):  # Muon; torch's own are fused
                 optimizer.replay = Replay()
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        pl_module.replayed_loss = None
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        cast("Method", pl_module).replayed_loss = None
 
 
 def uses_graphs(method: "Method", trainer: Trainer) -> bool:

@@ -24,13 +24,11 @@ class EarlierRun:
         """Return a request for the config's own split, with the earlier model's classes and preprocessing."""
         return replace(self.model.data_request(), record=None, hold_out=True)
 
-    def require_its_images(self, splits: Splits) -> None:
-        """Refuse other training images than its own, since it might then have seen the held-out ones."""
-        is_same = self.model.provenance.train_fingerprint in (None, training_fingerprint(splits.train))
-        require(is_same, f"model.start_from: {self.path} was trained on other images or labels than data.train gives")
-
-    def hand_over(self, classifier: Classifier, image_size: int | None) -> Provenance:
+    def hand_over(self, classifier: Classifier, splits: Splits, image_size: int | None) -> Provenance:
         """Give a new classifier its backbone's weights and those of its head that fit, and return their provenance."""
+        origin = self.model.provenance
+        is_same = origin.train_fingerprint in (None, training_fingerprint(splits.train))  # or it may have seen `val`
+        require(is_same, f"model.start_from: {self.path} was trained on other images or labels than data.train gives")
         old, new = (
             {key: getattr(model.architecture, key) for key in ("backbone", "stem", "backbone_args", "feature_length")}
             for model in (self.model, classifier)
@@ -43,7 +41,6 @@ class EarlierRun:
         shapes = {key: value.shape for key, value in classifier.head.state_dict().items()}
         fitting = {key: value for key, value in self.model.head.state_dict().items() if value.shape == shapes.get(key)}
         classifier.head.load_state_dict(fitting, strict=False)
-        origin = self.model.provenance
         recipe = recipe_of({"recipe": origin.recipe or model_id(self.model), "progress": origin.progress})
         return replace(origin, recipe=recipe, record=None, history=[])
 

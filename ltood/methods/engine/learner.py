@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import asdict, is_dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import lightning
 import numpy as np
@@ -24,7 +24,7 @@ from ltood.data.splitting.splits import Splits
 from ltood.errors import require, unknown
 from ltood.methods.engine.recording import Recorder
 from ltood.methods.engine.trainer_settings import require_float32_weights
-from ltood.models.backbones import canonical_name, stock_preprocessing
+from ltood.models.backbones import Arguments, canonical_name, stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier, Output, request_of
 from ltood.models.heads import HEADS
 from ltood.provenance import Progress
@@ -54,7 +54,7 @@ class Learner(LightningModule):
         stem: Literal["cifar", "default"] | None,
         image_size: int | None,
         pretrained: bool,
-        backbone_args: dict[str, Any] | None,
+        backbone_args: Arguments | None,
     ) -> None:
         super().__init__()
         self.backbone = canonical_name(backbone)
@@ -169,8 +169,7 @@ class Learner(LightningModule):
 
     def _meet_to_measure(self, data: LongTailData) -> None:
         if not hasattr(self, "classifier"):  # the weights are still to come, from `ckpt_path`
-            request = Request(preprocessing=self.preprocessing_at(self.image_size), hold_out=self.probe is None)
-            self.meet(data.splits_for(request), 0)
+            self.meet(data.splits_for(Learner.training_request(self, data)), 0)
         elif self._prepared_for is not data:
             self.splits, self._prepared_for = data.splits_for(self.classifier.data_request()), None
 
@@ -188,7 +187,7 @@ class Learner(LightningModule):
             return self(batch.images if isinstance(batch, EvalBatch) else batch).logits
 
     def _measure(self, batch: EvalBatch, role: str) -> None:
-        metrics: Any = self.val_metrics
+        metrics = cast(dict[str, MeanMetric], self.val_metrics)
         if len(batch.labels):
             with true_float32(self.device), torch.compiler.set_stance("force_eager"):
                 logits = self.classifier.class_logits(batch.images)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ltood.methods.engine.cuda_graphs import Replay
 
 STEPS = 4
+Group = dict[str, Any]  # torch's parameter group
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 def _multiplier(gram: Tensor, steps: int) -> Tensor:
-    """What so many steps multiply `x` by, from `x x^T`."""
+    """Return what so many steps multiply `x` by, from `x x^T`."""
     factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
     factor.diagonal(dim1=1, dim2=2).add_(3.4445)
     return factor if steps == 1 else _multiplier(factor.bmm(gram).bmm(factor), steps - 1).bmm(factor)
@@ -70,7 +71,7 @@ class _Stacks:
 
 
 def _shaped_like(param: Tensor, matrix: Tensor) -> Tensor:
-    """A view of a matrix whose rows, or else whose columns, are the filters in channels-last order."""
+    """Return a view of a matrix whose rows, or else whose columns, are the filters in channels-last order."""
     filters = matrix if len(matrix) == len(param) else matrix.T
     return filters.unflatten(1, param.movedim(1, -1).shape[1:]).movedim(-1, 1)
 
@@ -82,7 +83,7 @@ class Muon(torch.optim.Optimizer):
     replay: Replay | None = None  # set it to run each step as a CUDA graph
     _stacks: _Stacks | None = None
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float = 0.9, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, groups: list[Group], momentum: float = 0.9, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(groups, {"momentum": momentum})
         self.dtype = dtype
 
@@ -90,7 +91,7 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        groups: list[dict[str, Any]] = []
+        groups: list[Group] = []
         for group in self.param_groups:
             if trained := [p for p in group["params"] if p.grad is not None]:
                 groups.append(group | {"params": trained})
@@ -116,11 +117,11 @@ class Muon(torch.optim.Optimizer):
                 update(*inputs)
         return loss
 
-    def _update(self, group: dict[str, Any], rate: Tensor, grads: Any) -> None:
+    def _update(self, group: Group, rate: Tensor, grads: list[Tensor]) -> None:
         params = group["params"]
         buffers = [self.state[p]["momentum_buffer"] for p in params]
         if not group["muon"]:
-            grads = torch._foreach_add(grads, params, alpha=group["weight_decay"])
+            grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
         torch._foreach_mul_(buffers, group["momentum"])
         torch._foreach_add_(buffers, grads)
         updates = list(torch._foreach_add(grads, buffers, alpha=group["momentum"]))

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from ltood.errors import require
-from ltood.methods.engine.muon import Muon
+from ltood.methods.engine.muon import Group, Muon
 
 Schedule = Literal["cosine", "linear", "step", "constant"]
 
@@ -76,7 +77,7 @@ class OptimizerConfig:
         parameters = [p for p in module.parameters() if id(p) not in spared]
         main = {"lr": self.lr, "weight_decay": self.weight_decay, "muon": self.name == "muon"}
         rest = {"lr": self.rest_lr, "weight_decay": self.rest_weight_decay, "muon": False} if matrices else main
-        groups: list[dict[str, Any]] = [
+        groups: list[Group] = [
             {**main, "params": [p for p in parameters if id(p) in matrices]},
             {**rest, "params": [p for p in parameters if id(p) not in matrices]},
             {**rest, "params": undecayed, "weight_decay": 0.0},
@@ -88,3 +89,12 @@ class OptimizerConfig:
             nesterov = self.name == "sgd" and self.momentum > 0
             return torch.optim.SGD(groups, momentum=self.momentum, nesterov=nesterov, fused=fused or None)
         return (torch.optim.Adam if self.name == "adam" else torch.optim.AdamW)(groups, fused=fused or None)
+
+
+def migrate_format1_rates(scheduler: LambdaLR, step: int) -> None:
+    """Start the scheduler at `step` if its optimiser's state is of format 1, which kept only each group's peak rate."""
+    for index, group in enumerate(scheduler.optimizer.param_groups):
+        if "peak_lr" in group:
+            scheduler.base_lrs[index] = group["initial_lr"] = group.pop("peak_lr")
+            group["lr"] = group["initial_lr"] * scheduler.lr_lambdas[index](step)
+            scheduler.last_epoch = step
