@@ -38,8 +38,8 @@ def figures(model, output):
 def test_accuracy_and_auroc_are_those_of_the_authors_test_script(name, tmp_path, no_report):
     found, expected = figures(stored(name), tmp_path), EXPECTED["figures"][name]
     assert found["ACC"] == pytest.approx(expected["ACC"], abs=0.01)
-    if name != "adaptod":
-        assert found["auroc"] == pytest.approx(expected["auroc"], abs=0.02)
+    # AdaptOD's script normalises by other test images, and ltood by the training images. Plain energy is 8 points off.
+    assert found["auroc"] == pytest.approx(expected["auroc"], abs=2.5 if name == "adaptod" else 0.02)
 
 
 def test_patts_calibration():

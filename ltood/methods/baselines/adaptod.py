@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -25,7 +26,7 @@ def dual_normalised_energy_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 class AdaptOD(ExposedMethod):
     name = "adaptod"
-    own_detector = "class_energy"
+    revision = 2  # 1 had plain energy as its own score
 
     def __init__(self, stage2_share: float = 20 / 220, stage2_lr_factor: float = 0.01, **kwargs: Any) -> None:
         """PC-ERM gives the starting model, for which the source has no recipe; its cost is included.
@@ -39,6 +40,9 @@ class AdaptOD(ExposedMethod):
         self.stage2 = Stage(
             stage2_share, needs, stage2_lr_factor, schedule="constant", trains="head", frozen_statistics=True
         )
+
+    def build(self, counts: np.ndarray) -> None:
+        self.own_detector = "class_energy" if self.revision > 1 else "energy"
 
     def stages(self) -> list[Stage]:
         return [Stage(1 - self.stage2.share), self.stage2]
