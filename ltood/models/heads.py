@@ -36,7 +36,12 @@ class LinearHead(nn.Module):
         return self.linear(features)
 
     def affine(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """Return the weight (K, d) and bias that give the class logits, if there are such."""
+        """Return the weight (K, d) and bias that give the class logits, if there are such.
+
+        A head with a `forward` of its own has none unless it says so here, and its logits are then `forward`'s.
+        """
+        if type(self).forward is not LinearHead.forward:
+            return None, None
         weight = self.linear.weight[: self.classes]
         if self.linear.bias is None:
             return weight, weight.new_zeros(self.classes)
@@ -44,7 +49,7 @@ class LinearHead(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         weight, bias = self.affine()
-        return self(features) if weight is None else F.linear(features, weight, bias)
+        return self(features)[:, : self.classes] if weight is None else F.linear(features, weight, bias)
 
     def outlier_score(self, features: Tensor) -> Tensor | None:
         """Return the head's own score (N,), larger for more OOD, which the detector `native` reports."""
@@ -151,9 +156,6 @@ class DividedHead(LinearHead):
     def forward(self, features: Tensor) -> Tensor:
         return self.cosines(features).float() / self.divisor(features).float().clamp(min=1e-6)
 
-    def affine(self) -> tuple[None, None]:
-        return None, None
-
 
 class ScaledCosineHead(LinearHead):
     """LDAM's and BCL's: `scale` times the cosine of the features and each class's weights."""
@@ -166,9 +168,6 @@ class ScaledCosineHead(LinearHead):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * F.linear(F.normalize(features), F.normalize(self.linear.weight))
-
-    def affine(self) -> tuple[None, None]:
-        return None, None
 
 
 class ClassScaledHead(LinearHead):

@@ -143,6 +143,15 @@ def test_an_output_that_no_bank_could_hold_is_refused(outputs, cause):
         model(torch.zeros(2, 3, 8, 8))
 
 
+def test_a_head_that_changes_only_forward_predicts_with_that():
+    class Halving(ltood.LinearHead):
+        def forward(self, features):
+            return self.linear(features) / 2
+
+    head, features = Halving(4, 3), torch.randn(2, 4)
+    assert head.affine() == (None, None) and head.logits(features).equal(head.linear(features) / 2)
+
+
 @ltood.register_head
 class Sketching(ltood.LinearHead):
     def __init__(self, width, classes):
