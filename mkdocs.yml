@@ -11,6 +11,9 @@ nav:
       - At a glance: repository/README.md
       - Results: results.md
       - Changelog: repository/CHANGELOG.md
+  - Tutorials:
+      - For research: tutorials/research.md
+      - For photos: tutorials/photos.md
   - Guides:
       - For research:
           - Training: training.md
@@ -30,6 +33,7 @@ nav:
       - Detectors: detectors.md
       - Methods: methods.md
       - Metrics: metrics.md
+      - Runs: runs.md
       - API:
           - api/ltood.md
           - api/methods.md
