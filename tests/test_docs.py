@@ -24,7 +24,7 @@ def test_the_site_builds_strictly_with_every_public_name_and_nothing_from_the_ne
     """A strict build fails on a link or an anchor that leads nowhere. The README is one of its pages."""
     status, output = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
     assert status == 0, output
-    assert (tmp_path / "repository/README.html").exists() and (tmp_path / "search/search_index.json").exists()
+    assert (tmp_path / "repository/index.html").exists() and (tmp_path / "search/search_index.json").exists()
     for module, page in ((ltood, "ltood"), (ltood.methods, "methods")):
         headings = re.findall(r'<h2 id="([\w.]+)"', (tmp_path / f"api/{page}.html").read_text())
         assert sorted(headings) == sorted(f"{module.__name__}.{name}" for name in module.__all__)
