@@ -21,7 +21,7 @@ def full_precision(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
     @functools.wraps(loss)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         with torch.autocast(cast(Tensor, args[0]).device.type, enabled=False):
-            return loss(*map(widen, args), **kwargs)
+            return cast(Callable[..., Tensor], loss)(*map(widen, args), **kwargs)
 
     return wrapped
 

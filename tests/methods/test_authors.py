@@ -42,6 +42,13 @@ def test_accuracy_and_auroc_are_those_of_the_authors_test_script(name, tmp_path,
     assert found["auroc"] == pytest.approx(expected["auroc"], abs=2.5 if name == "adaptod" else 0.02)
 
 
+def test_a_cocl_model_that_lacks_its_prior_takes_that_of_the_training_set(tmp_path, no_report):
+    """As a downloaded one does."""
+    model = stored("cocl")
+    model.head.log_prior.zero_()
+    assert figures(model, tmp_path) == pytest.approx(EXPECTED["figures"]["cocl"], abs=0.02)
+
+
 def test_patts_calibration():
     def sums(features, labels):
         return torch.zeros(5, 513).index_add_(0, labels, F.pad(features, (0, 1), value=1))

@@ -1,6 +1,6 @@
 """EAT (Wei et al., 2024): three heads with abstention columns, and tail images pasted onto others."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ class EAT(ExposedMethod):
         self.head_end = head_end * len(counts)
         self.tail_start = tail_start * len(counts)
         self.head_share = counts[self.class_rank.numpy() < self.head_end].sum() / counts.sum()
-        extra = [ABSTENTION_COUNT] * self.classifier.head.abstain if is_small else []
+        extra = [ABSTENTION_COUNT] * cast(int, self.classifier.head.abstain) if is_small else []
         sizes = torch.tensor([*extra, *counts.clip(min=1)], dtype=torch.float32)
         self.register_buffer("stage2_prior", (sizes / sizes.sum()).log(), persistent=False)
 
@@ -102,4 +102,4 @@ class EAT(ExposedMethod):
         usable = is_tail[front] & F.pad(is_head[behind], (0, len(aux)), value=True)
         pasted = paste(torch.cat([known[behind], aux]), known[front])
         logits = head(self.classifier.embed(torch.cat([x, pasted]))).split([len(known), len(aux), len(pasted)])
-        return eat_loss(logits[0], labels, logits[2], labels[front], usable, logits[1], head.abstain)
+        return eat_loss(logits[0], labels, logits[2], labels[front], usable, logits[1], cast(int, head.abstain))

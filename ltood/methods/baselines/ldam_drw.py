@@ -1,6 +1,6 @@
 """LDAM-DRW (Cao et al., 2019): a wider margin for a rarer class, and class weights late in the training."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class LDAMDRW(Method):
 
     def build(self, counts: np.ndarray) -> None:
         sizes = counts.clip(min=1)
-        margins = self.classifier.head.scale * self.max_margin * (counts[counts > 0].min() / sizes) ** 0.25
+        margins = cast(float, self.classifier.head.scale) * self.max_margin * (counts[counts > 0].min() / sizes) ** 0.25
         self.register_buffer("margins", torch.tensor(margins).float(), persistent=False)
         self.register_buffer("weights", torch.tensor((1 - BETA) / (1 - BETA**sizes)).float(), persistent=False)
 

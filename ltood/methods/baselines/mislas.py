@@ -1,6 +1,6 @@
 """MiSLAS (Zhong et al., 2021): mixup, and then a rescaled head on balanced batches with label-aware smoothing."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -59,7 +59,8 @@ class MiSLAS(Method):
         head, labels = self.classifier.head, batch.labels
         images = self.augmented(batch.views[0], batch)
         if self.stage_index == 1:
-            scale = head.scale.detach().lerp(head.scale, 1 / self.stage2.lr_factor)  # only its gradient is changed
+            scale = cast(Tensor, head.scale)
+            scale = scale.detach().lerp(scale, 1 / self.stage2.lr_factor)  # only its gradient is changed
             return smoothed_loss(scale * head.linear(self.classifier.embed(images)), labels, self.smoothing)
         share = torch.rand((), device=self.device)
         logits = head.linear(self.classifier.embed(images.lerp(images.roll(1, 0), share)))

@@ -77,9 +77,9 @@ class PATT(ExposedMethod):
         return {"in_logits": True}
 
     def build(self, counts: np.ndarray) -> None:
-        alters = {"cutout": 0.5} if self.preprocessing.size <= 64 or self.revision == 1 else {"jitter": 1.0}
-        crop = "pad" if self.revision == 1 else "none"
-        self.first_view = Augment(crop, flip=self.augment.flip, trivial=0.4, **alters)
+        view = Augment("pad" if self.revision == 1 else "none", flip=self.augment.flip, trivial=0.4)
+        has_cutout = self.preprocessing.size <= 64 or self.revision == 1
+        self.first_view = replace(view, cutout=0.5) if has_cutout else replace(view, jitter=1.0)
         # Of the contrastive views since the start; then, for the calibration, of first views and of outliers.
         self.register_buffer("sums", torch.zeros(3, len(counts), self.classifier.head.width + 1))
 

@@ -64,7 +64,7 @@ class ReplayedLoss:
     def __init__(self, method: "Method") -> None:
         self._method = method
         self._replay = Replay()
-        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._gradients: list[tuple[nn.Parameter, Tensor | None]] = []
 
     def __call__(self, batch: Batch) -> Tensor:
         method, views = self._method, len(batch.views)
