@@ -5,13 +5,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install $(if $(LOCK),--constraint $(LOCK))
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint docs serve-docs gpu-check lock
+.PHONY: demo test test-slow lint docs serve-docs gpu-check lock
 
 demo: .venv/installed  # a new folder each time: a finished run is never overwritten
 	$(BIN)/python train.py --config configs/demo.yaml --output $(DEMO)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

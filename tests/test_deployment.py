@@ -78,9 +78,9 @@ def test_ci_installs_what_is_missing_and_finds_the_reference_data(shared, tmp_pa
         (tmp_path / "shared/data").mkdir(parents=True)
     lines = subprocess.check_output([tmp_path / "clone/.ci/run"], env={"PATH": str(tools)}, text=True).splitlines()
     assert ("sudo" in lines) == (os.geteuid() != 0)
-    assert {"install", "chromium", "texlive-latex-recommended"} <= set(lines[-4].split())
-    assert lines[-3:] == [
-        f"{target} {tmp_path / 'shared/data' if shared else ''}" for target in ("lint", "docs", "test")
+    assert {"install", "chromium", "texlive-latex-recommended"} <= set(lines[-5].split())
+    assert lines[-4:] == [
+        f"{target} {tmp_path / 'shared/data' if shared else ''}" for target in ("lint", "docs", "test", "test-slow")
     ]
 
 

@@ -138,6 +138,7 @@ def test_a_downloaded_baseline_gets_its_own_score_and_a_warning_near_chance(tmp_
     assert "checkpoint has 10 classes, but data.train (digits:train) has 7" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_trained_resnet_gives_its_independently_computed_results(reference_data, tmp_path):
     """`trained/` lies beside the reference data. This takes minutes on a CPU."""
     trained = reference_data.parent / "trained"

@@ -105,7 +105,7 @@ def test_paired_intervals_tell_a_small_steady_lead_from_noise():
     known, ood = rng.normal(size=500), rng.normal(1, size=500)
 
     def scores(known, ood):
-        return Scores(known, {"a": ood}, known, np.zeros(500, int), {"a": np.full(500, -1)}, None, None)
+        return Scores(known, {"a": ood}, known, np.zeros(500, int), {"a": np.full(500, -1)}, None, np.array([9]))
 
     draws = bootstrap.resampled_auroc(
         [{"a": scores(known, ood), "b": scores(known, ood + 0.02), "c": scores(known, ood[::-1])}]

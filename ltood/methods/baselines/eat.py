@@ -76,7 +76,7 @@ class EAT(ExposedMethod):
         head_end, tail_start = (0.4, 0.6) if is_small or self.revision == 1 else (0.5, 0.5)
         self.head_end = head_end * len(counts)
         self.tail_start = tail_start * len(counts)
-        self.head_share = counts[self.class_rank.numpy() < self.head_end].sum() / counts.sum()
+        self.head_share = counts[self.class_rank.cpu().numpy() < self.head_end].sum() / counts.sum()
         extra = [ABSTENTION_COUNT] * cast(int, self.classifier.head.abstain) if is_small else []
         sizes = torch.tensor([*extra, *counts.clip(min=1)], dtype=torch.float32)
         self.register_buffer("stage2_prior", (sizes / sizes.sum()).log(), persistent=False)
