@@ -18,7 +18,7 @@ from ltood.models.heads import HEADS
 from tests.pipeline.digits import FROZEN, TRAINED, photos
 
 pytestmark = pytest.mark.usefixtures("no_report")
-METHODS = [getattr(methods, name) for name in methods.__all__ if name not in ("Method", "ExposedMethod", "Frozen")]
+METHODS = [kind for kind in vars(methods).values() if hasattr(kind, "loss") and hasattr(kind, "name")]
 
 
 class Cosine(ltood.LinearHead):
