@@ -123,7 +123,8 @@ def test_doctor_and_compare_take_the_commands_options(tmp_path, capsys):
     options = {"methods": ["erm"], "seeds": [0, 1], "vary": {"model.tau": [0, 0.5]}, "trainer": {"max_epochs": 2}}
     assert ltood.compare("demo", **options, output=tmp_path, dry_run=True) == []
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 4 and "--trainer.max_epochs=2 --model.tau=0.5 --seed_everything=1" in lines[3]
+    assert len(lines) == 4
+    assert {"--trainer.max_epochs=2", "--model.tau=0.5", "--seed_everything=1"} <= set(lines[3].split())
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
