@@ -38,6 +38,7 @@ def check(name, folder):
     assert shape(copy.read_text()) == shape(page.read_text()), "To renew the page, see CONTRIBUTING.md"
 
 
+@pytest.mark.slow
 def test_the_research_tutorial_ends_in_a_pdf(tmp_path):
     if not shutil.which("pdflatex") and not os.environ.get("CI"):
         pytest.skip("no pdflatex")
@@ -48,6 +49,7 @@ def test_the_research_tutorial_ends_in_a_pdf(tmp_path):
     assert not re.findall(r".*(?:Overfull|undefined|too large).*", (paper / "paper.log").read_text())
 
 
+@pytest.mark.slow
 def test_the_photo_tutorial(tmp_path):
     try:  # with the hub's own client, so that no fault of ltood's can cause a skip
         hf_hub_download("timm/vit_small_patch14_dinov2.lvd142m", "model.safetensors")

@@ -14,6 +14,7 @@ PAGE = (ROOT / "docs/architecture.md").read_text()
 PLUGIN = re.search(r"```python\n(.*?)```", PAGE, re.S)[1]
 
 
+@pytest.mark.slow
 def test_the_docs_plug_in(tmp_path):
     def ltood(*args, path=ROOT):
         return python("-m", "ltood", *args, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(path)})

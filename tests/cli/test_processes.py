@@ -77,6 +77,7 @@ def test_under_slurm_a_rank_that_fails_ends_the_job(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("pgrep"), reason="no pgrep")
+@pytest.mark.slow
 def test_a_rank_leaves_if_the_first_was_killed_while_it_was_starting(tmp_path):
     with started(
         "train.py", *TINY, "--trainer.accelerator", "cpu", "--trainer.devices", 2, "--output", tmp_path
@@ -104,6 +105,7 @@ KILL = "os.kill(os.getpid(), 9)"
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate"])
+@pytest.mark.slow
 def test_a_rank_that_is_killed_at_work_is_named(command, run, tmp_path):
     """It must have connected before its checks end, or on a large data set the first would have timed out."""
     change = f"methods.PCERM.on_train_epoch_end = lifecycle.finish_model = lambda *a, **k: {KILL}; "
@@ -117,6 +119,7 @@ def test_a_rank_that_is_killed_at_work_is_named(command, run, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate"])
+@pytest.mark.slow
 def test_a_rank_that_is_killed_where_no_collective_fails_is_named(command, run, tmp_path):
     """NCCL's collectives only wait, as the first meeting does here."""
     args = TINY if command == "train" else ["--checkpoint", run]

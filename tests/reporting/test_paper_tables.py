@@ -308,3 +308,15 @@ def test_a_runs_report_is_replaced_only_by_one_of_that_run(tmp_path, no_charts):
     for runs in ([first.path, second.path], [second.path]):
         with pytest.raises(InputError, match="is the report of the run"):
             report(runs, output=tmp_path / "link/report.html")
+
+
+def test_les_is_not_ranked_across_other_scores_and_a_renamed_set_is_renamed_in_the_notes(tmp_path):
+    runs = [
+        made(tmp_path / "a", method="erm", detectors={"hpm": mean(70)}),
+        made(tmp_path / "b", method="oe", detectors={"hpm": mean(75), "msp": mean(60)}),
+    ]
+    table = methods.methods_table(shown(runs))
+    [les] = [one for one in table.columns if one.title.value == "LES"]
+    assert not any(cell.place for cell in les.cells) and "so it does not compare" in table.explanation
+    name = next(iter(runs[0].scores["hpm"].ood))
+    assert f"{name} (" not in methods.methods_table(shown(runs, names={name: "Other"})).explanation

@@ -165,6 +165,7 @@ def weights():
             pytest.skip(f"Hugging Face's own client cannot get {model} ({type(error).__name__})")
 
 
+@pytest.mark.slow
 def test_the_guide_to_ones_own_images(weights, tmp_path, monkeypatch, capsys):
     """Its commands as written, but short and small."""
     monkeypatch.chdir(tmp_path)

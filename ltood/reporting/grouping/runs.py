@@ -164,6 +164,11 @@ class EvaluatedModel:
         return max(found, key=lambda best: best["auroc"]) if found and self.failed.isdisjoint(PAPER_SIX) else None
 
     @property
+    def best_among(self) -> frozenset[str]:
+        """Those of the paper's six scores that it has. The best of fewer is no match for the best of all."""
+        return frozenset(PAPER_SIX).intersection(entry.label for entry in self.detectors.values())
+
+    @property
     def les(self) -> float | None:
         return les(self.best["auroc"], self.cost) if self.best else None
 

@@ -92,8 +92,8 @@ def _chosen(offered: Sequence[tuple[set[str], Column]], shown: Presentation) -> 
         yield one
 
 
-def _explained(caption: str, columns: list[Column], groups: Sequence[SeedGroup]) -> Table:
-    notes = ["The best is bold, and the second best underlined.", sentences.sizes(groups[0].first)]
+def _explained(caption: str, columns: list[Column], groups: Sequence[SeedGroup], shown: Presentation) -> Table:
+    notes = ["The best is bold, and the second best underlined.", sentences.sizes(groups[0].first, shown.display)]
     return ranking.explained(Table(caption, columns, notes), groups)
 
 
@@ -113,7 +113,7 @@ def methods_table(comparison: Comparison) -> Table:
         cells = {key: cell(value, min(shown.digits, 2)) for key, value in known.items()}
         ranking.add_paper_row(columns, row, cells | {("Cost", "LES"): cell(row.les)})
     caption = f"OOD detection and classification on {comparison.name}, in percent."
-    table = _explained(caption, columns, groups)
+    table = _explained(caption, columns, groups, shown)
     if shown.paper:
         table.notes.append(f"The paper's rows are for {shown.display(shown.paper[0].detector_for(shown.score))}.")
     return table
@@ -126,7 +126,7 @@ def sets_table(group: SeedGroup, shown: Presentation) -> Table | None:
         return None
     columns = _chosen(list(_detection_columns(lines, shown)), shown)
     caption = f"The detectors of {group.name} on {shown.display(group.first.results['data']['name'])}, in percent."
-    return _explained(caption, [column("Detector", [line.score(shown) for line in lines]), *columns], [group])
+    return _explained(caption, [column("Detector", [line.score(shown) for line in lines]), *columns], [group], shown)
 
 
 def difference_table(comparison: Comparison) -> Table | None:

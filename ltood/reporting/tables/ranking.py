@@ -69,7 +69,8 @@ def study_table(comparisons: Sequence[Comparison]) -> Table:
     groups = [group for comparison in comparisons for group in comparison.groups]
     data = [comparison.name for comparison in comparisons for _ in comparison.groups]
     columns = list(_model_columns(groups))
-    notes = [f"{one.name}: " * (len(comparisons) > 1) + sentences.sizes(one.groups[0].first) for one in comparisons]
+    sizes = {one.name: sentences.sizes(one.groups[0].first, shown.display) for one in comparisons}
+    notes = [f"{name}: " * (len(comparisons) > 1) + sentence for name, sentence in sizes.items()]
     if len(comparisons) > 1:
         imbalances = [imbalance(comparison.data) for comparison in comparisons for _ in comparison.groups]
         columns[1:1] = [column("Data", data), column("Imbalance", imbalances)]
@@ -123,7 +124,9 @@ def cost_columns(groups: Sequence[SeedGroup], data: Sequence[Hashable]) -> Itera
     """Yield the seconds and LES, and the hardware if there are several kinds. `data` says what each row is on."""
     # Stopping early always raises LES, so a run that did takes no part in that contest.
     contests = [
-        group if stopped_early(group.first.results["progress"]) else (images, group.first.hardware)
+        group
+        if stopped_early(group.first.results["progress"])
+        else (images, group.first.hardware, group.first.best_among)
         for group, images in zip(groups, data, strict=True)
     ]
     yield column("Seconds", map(sentences.seconds, groups))

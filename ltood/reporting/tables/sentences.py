@@ -56,11 +56,11 @@ def copies_left_out(data: DataRecord) -> int:
     return sum(count for by_original in data["left_out"].values() for count in by_original.values())
 
 
-def sizes(model: EvaluatedModel) -> str:
-    """Say how many images stand behind the rates."""
+def sizes(model: EvaluatedModel, display: Callable[[str], str] = str) -> str:
+    """Say how many images stand behind the rates. `display` gives the name to print for a set."""
     rows = model.default.rows
     known = f"{rows[MEAN].id_images:,} {IMAGES[model.results['data']['tested_on']]}"
-    sets = [f"{part.name} ({row.ood_images:,})" for part, row in rows.items() if part.kind == "sets"]
+    sets = [f"{display(part.name)} ({row.ood_images:,})" for part, row in rows.items() if part.kind == "sets"]
     if not sets:
         return f"The figures are on {known}. There is no OOD set, so no AUROC was measured."
     return f"The figures are on {known}, and on the OOD {'sets' if len(sets) > 1 else 'set'} {listed(sets)}."
@@ -147,6 +147,8 @@ def timing(groups: Sequence[SeedGroup]) -> Iterator[str]:
         yield f"Timed on {measured[0].hardware}."
     if stated := {str(model.hardware): None for model in timed if model not in measured}:
         yield f"A stated cost is the user's figure for {' or '.join(stated)}; ltood did not measure it."
+    if len({model.best_among for model in timed if model.les}) > 1:
+        yield "LES takes the best of six scores, of which these runs have different ones, so it does not compare."
     sharing = {model.cost.get("shared_with", 0) for model in measured}
     if len(sharing) > 1:
         yield f"Between {min(sharing)} and {max(sharing)} other runs shared the machine, so costs differ for that too."
