@@ -27,7 +27,7 @@ def score(detector, features=BANK["query_features"]):
 
 
 def test_the_registry_has_every_detector_that_the_papers_name():
-    by_formula = {"odin", "gram", "nci", "relation", "weiper", "adascale", "nac"}
+    by_formula = {"odin", "gram", "nci", "relation", "weiper", "adascale", "nac", "class_energy"}
     our_own = {"fusion", "encore_centred", "guarded_msp", "hpm_ratio", "relation_balanced"}
     assert set(ltood.list_detectors()) == {*EXPECTED, *by_formula, *our_own}
 
