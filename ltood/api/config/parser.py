@@ -42,6 +42,11 @@ _DEFAULTS = {
     "train_devices": 1,
     "train_device_name": "unnamed device",
 }
+LOG_LEVELS = {
+    "lightning.pytorch": logging.WARNING,
+    "lightning.fabric": logging.WARNING,
+    "lightning.fabric.strategies.launchers.subprocess_script": logging.INFO,
+}
 _ADDED_OTHERWISE = ("config", "model", "data", "trainer", "seed_everything", "wandb", "verbose")
 
 
@@ -177,9 +182,8 @@ def _plain_type(annotation: object) -> Any:
 
 def _quieten_lightning() -> None:
     """Turn off Lightning's hints, which do not apply to ltood's loaders. Its launcher may explain a dead process."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel(logging.INFO)
+    for name, level in LOG_LEVELS.items():
+        logging.getLogger(name).setLevel(level)
     warnings.filterwarnings("ignore", r".*(LeafSpec|exists and is not empty|find_unused_parameters|sync_dist=True)")
     warnings.filterwarnings("ignore", r".*(smaller than the logging interval|across ranks is zero|have no logger)")
     warnings.filterwarnings("ignore", r".*this fit will run with no optimizer")

@@ -17,7 +17,7 @@ import yaml
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from ltood.api.config.objects import as_arguments
-from ltood.api.config.parser import RunConfig
+from ltood.api.config.parser import LOG_LEVELS, RunConfig
 from ltood.api.finished import Run
 from ltood.api.hints import Section, StrPath
 from ltood.api.job import cluster
@@ -26,14 +26,12 @@ from ltood.api.job.trainer import make_fabric, process_count
 from ltood.errors import AlreadyFinishedError, InputError, RunError, require
 from ltood.runtime.progress import note
 
-_LOGGERS = ("lightning.pytorch", "lightning.fabric", "lightning.fabric.strategies.launchers.subprocess_script")
-
 
 @contextmanager
 def contained() -> Iterator[None]:
     """Put back the random streams, environment variables, warning filters, log levels and torch's switches."""
     environment = dict(os.environ)
-    levels = {name: logging.getLogger(name).level for name in _LOGGERS}
+    levels = {name: logging.getLogger(name).level for name in LOG_LEVELS}
     benchmark = torch.backends.cudnn.benchmark
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()

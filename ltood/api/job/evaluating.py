@@ -15,6 +15,7 @@ from ltood.checkpoints.load import load_classifier
 from ltood.checkpoints.own import factory_of, save_classifier, with_mirror
 from ltood.data.loading.loaders import EvalLoader
 from ltood.data.preprocessing import Preprocessing
+from ltood.data.splitting.splits import Splits
 from ltood.errors import require
 from ltood.evaluation.calibration import NOTHING_HELD_OUT
 from ltood.features.bankfile import load_bank
@@ -48,10 +49,7 @@ class EvaluationJob(Job):
             same = load_bank(Path(self.config.option("features")).expanduser()).model_id
         else:
             model = self.load_model()
-            splits = self.config.datamodule.splits_for(model.data_request())
-            model.preprocessing = splits.preprocessing or model.preprocessing
-            model.head.calibrate(splits.counts)
-            self.require_same_images(splits)
+            self.require_same_images(self._meet_data(model))
             same = model_id(model)
         require(same == self.folder.results["model_id"], f"{self.folder} holds another model. Use a new output.")
 
@@ -68,9 +66,7 @@ class EvaluationJob(Job):
         note(f"Loaded {model.provenance.method}: {model.summary()}")
         if model.provenance.evidence:
             note(model.provenance.evidence["summary"])
-        splits = self.config.datamodule.splits_for(model.data_request())
-        model.preprocessing = splits.preprocessing or model.preprocessing
-        model.head.calibrate(splits.counts)  # a downloaded COCL model does not record them
+        splits = self._meet_data(model)
         require_evaluable(model, splits, self.config.scoring)
         extractor = Extractor(model.to(fabric.strategy.root_device))
         require_class_orders(extractor, splits, is_stated=bool(self.config.option("classes")))
@@ -81,6 +77,13 @@ class EvaluationJob(Job):
             save_classifier(model, self.folder.model_file)
         is_module = isinstance(self.source, nn.Module) and not isinstance(self.source, Classifier | Learner)
         self.evaluate(fabric, model, splits, self.source if is_module else self.config.option("network"))
+
+    def _meet_data(self, model: Classifier) -> Splits:
+        """Return the model's sets, and give it what they settle: the depth of its images and the classes' sizes."""
+        splits = self.config.datamodule.splits_for(model.data_request())
+        model.preprocessing = splits.preprocessing or model.preprocessing
+        model.head.calibrate(splits.counts)  # a downloaded COCL model does not record them
+        return splits
 
     def load_model(self) -> Classifier:
         """Read the model, with all that the options say of it."""

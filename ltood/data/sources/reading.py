@@ -89,15 +89,13 @@ def _read_folder(source: Source) -> Table:
     folders = class_folders(table)
     has_classes = folders is not None and len(folders) > 1 and "" not in folders
     is_asked = (source.labelled or source.split not in (None, columns.ALL)) and not source.class_folders
-    names = table_files(source.location) if is_asked else []
-    for folder in sub_folders(source.location) if is_asked and folders else []:
-        if folder not in (folders or []):  # it has no pictures
-            names += [f"{folder}/{name}" for name in table_files(source.location / folder)]
+    names = _tables_nearby(source.location, folders) if is_asked else []
     rivals = label_tables(source, names, has_classes)
     divides = source.role == "train" and any(role_in(Path(name).name) in ("val", "test") for name in rivals)
     if has_classes and not divides and all(own and repeats_folders(own, source) for own in rivals.values()):
         rivals = {}
-    lists = [] if divides else _bare_lists(source, [name for name in names if name not in rivals])
+    may_have_lists = source.role == "train" and not divides
+    lists = _bare_lists(source, [name for name in names if name not in rivals]) if may_have_lists else []
     if not (rivals or lists):
         require_classes(table, source)
         return table
@@ -111,6 +109,15 @@ def _read_folder(source: Source) -> Table:
     raise InputError(question(found, *options[:_MOST_OPTIONS], *as_classes(source, folders)))
 
 
+def _tables_nearby(folder: Path, with_pictures: list[str] | None) -> list[str]:
+    """Return the files that may be tables in a folder, and in those of its sub-folders that hold no pictures."""
+    names = table_files(folder)
+    if with_pictures:
+        others = [inner for inner in sub_folders(folder) if inner not in with_pictures]
+        names += [f"{inner}/{name}" for inner in others for name in table_files(folder / inner)]
+    return names
+
+
 def _table_in(source: Source, name: str) -> Source:
     """Return the source of a table in a folder. One in a sub-folder lists the images of the whole."""
     return replace(source.inside(name), images=source.images or [source.path]) if "/" in name else source.inside(name)
@@ -119,7 +126,7 @@ def _table_in(source: Source, name: str) -> Source:
 def _bare_lists(source: Source, names: list[str]) -> list[Source]:
     """Return the lists that divide a folder's images into `train` and other splits, and leave labels to the folders."""
     lists = []
-    for name in names if source.role == "train" else []:
+    for name in names:
         with suppress(InputError):
             if role_in(Path(name).name):
                 table, _ = table_of(part := replace(_table_in(source, name), label_column="folder"))
