@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ltood.detectors import registry
 from ltood.features.extractor import Extractor
 from tests.support import TINY, ltood_in_process
 
@@ -26,6 +27,12 @@ def isolated(tmp_path_factory):
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """A detector that one test registers is unknown to the next."""
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
 
 
 @pytest.fixture

@@ -29,11 +29,6 @@ FEATURES = torch.rand(60, 8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(60) % 3
 
 
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
-
-
 class Norm(Detector):
     name = "norm"
     weight: float = 1.0

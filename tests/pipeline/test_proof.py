@@ -183,9 +183,6 @@ PLUGIN = textwrap.dedent("""
 @pytest.fixture
 def plugin(tmp_path_factory, monkeypatch):
     """One file for all the tests, since a name can be registered from only one."""
-    from ltood.detectors import registry
-
-    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
     file = tmp_path_factory.getbasetemp() / "edited_plugin.py"
 
     def write(old="", new=""):
