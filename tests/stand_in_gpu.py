@@ -163,6 +163,7 @@ def stand_in_gpu():
         "device_count": 1,
         "current_device": 0,
         "set_device": None,
+        "mem_get_info": (16 << 30, 16 << 30),
         "get_device_name": "stand-in GPU",
         "get_device_capability": (7, 5),
         "get_arch_list": ["sm_75"],

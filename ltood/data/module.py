@@ -58,6 +58,7 @@ class LongTailData(LightningDataModule):
         cache_gb: float = 32,
         optional: list[str] | None = None,
         shifted: dict[str, SourceConfig] | None = None,
+        on_device: bool | None = None,
     ) -> None:
         """Where the images are. A source is a folder, a table, a list, Parquet, a .npy or a standard set's name.
 
@@ -77,6 +78,7 @@ class LongTailData(LightningDataModule):
             cache_gb: Most temporary disk space a node for downscaled copies of large images.
             optional: Paths that need not exist. A set that has one of them as its source is then done without.
             shifted: Labelled images of the known classes that look different, by name. They should be accepted.
+            on_device: Keep large training images in each device's memory if they fit, and crop them there.
         """
         super().__init__()
         require(batch_size >= 2, f"data.batch_size must be at least 2, not {batch_size}")
@@ -88,6 +90,7 @@ class LongTailData(LightningDataModule):
         self.batch_size = batch_size
         self.workers = workers
         self.cache_gb = cache_gb
+        self.on_device = on_device
         self._last: tuple[Request, Splits] | None = None
 
     def arguments(self) -> dict[str, Any]:
@@ -95,7 +98,7 @@ class LongTailData(LightningDataModule):
         sources = self.sources
         listing = {"root": sources.root, "imbalance": sources.imbalance, "name": sources.name}
         loading = {"batch_size": self.batch_size, "workers": self.workers, "cache_gb": self.cache_gb}
-        return {**sources.given, **listing, **loading, "optional": sources.optional}
+        return {**sources.given, **listing, **loading, "optional": sources.optional, "on_device": self.on_device}
 
     def load(self, num_classes: int | None = None, classes: list[str] | None = None) -> Splits:
         """List the images, numbered as a trained model's outputs if those are given. No image is checked yet."""
@@ -152,8 +155,9 @@ class LongTailData(LightningDataModule):
             world=trainer.world_size,
             device=trainer.strategy.root_device,
             workers=self.workers_for(trainer.num_devices),
-            cache_bytes=self.cache_gb * 1e9 / trainer.num_devices,
+            cache_bytes=self.cache_gb * 1e9,
             min_area=feed.min_area,
+            on_device=bool(self.on_device),
         )
 
     def val_dataloader(self) -> EvalLoader | list[None]:

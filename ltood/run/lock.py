@@ -28,7 +28,7 @@ _OF_EVALUATION = (
     "data.ood",
     "data.shifted",
 )
-_USUAL = {"keep": 95, "every_n_epochs": 0}  # the same as leaving them unset
+_USUAL = {"keep": 95, "every_n_epochs": 0, "data.on_device": False}  # the same as leaving them unset
 
 
 @contextmanager

@@ -109,3 +109,8 @@ def memory_limit() -> int:
         with suppress(OSError):
             limits.append(addresses - page * int(Path("/proc/self/statm").read_text().split()[0]))
     return min(limits)
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that are free on a GPU, or else `memory_limit`."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_limit()

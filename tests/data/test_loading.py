@@ -126,6 +126,25 @@ def test_the_cache_is_bounded_and_changes_no_pixel(large, tmp_path):
         cache[3]
 
 
+def test_crops_on_the_device_show_the_boxes_that_streaming_cuts(tmp_path, monkeypatch, capsys):
+    for seed, size in enumerate([(400, 300), (150, 330), (60, 50), (500, 120)]):
+        (tmp_path / "a").mkdir(exist_ok=True)
+        noise(seed, 5, 6).resize(size, Image.Resampling.BICUBIC).save(tmp_path / f"a/{seed}.png")
+    images = open_source(tmp_path, "", tmp_path, True)
+
+    def views(**options):
+        loader = TrainLoader(
+            images, images, ltood.Preprocessing(72, 80), 2, lambda: (0, 0), lambda *_: Needs(2, 1), **options
+        )
+        return torch.cat([torch.cat([*batch.views, batch.aux]) for batch in loader]).float()
+
+    streamed = views()
+    gaps = (views(on_device=True, workers=1) - streamed).abs().mean((1, 2, 3))
+    assert 0 < gaps.max() < 2 and (streamed[:2] - streamed[2:4]).abs().mean() > 10
+    monkeypatch.setattr("ltood.data.loading.loaders.free_memory", lambda device: 1000)
+    assert torch.equal(views(on_device=True), streamed) and "stream from disk" in capsys.readouterr().err
+
+
 def test_streamed_batches_depend_on_neither_workers_nor_cache(large, tmp_path):
     def loader(**options):
         return TrainLoader(large, None, ltood.Preprocessing(72, 80), 2, lambda: (0, 0), lambda *_: Needs(2), **options)

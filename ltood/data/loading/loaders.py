@@ -12,8 +12,12 @@ from torch import Tensor
 from ltood.data.duplicates.identity import pixel_digest
 from ltood.data.images import ImageSet
 from ltood.data.loading import resident
-from ltood.data.loading.streaming import DownscaledImages, in_workers, random_resized_crops
+from ltood.data.loading.on_device import DeviceImages, canvas_side
+from ltood.data.loading.streaming import DownscaledImages, cache_room, in_workers
 from ltood.data.preprocessing import Preprocessing
+from ltood.runtime import processes
+from ltood.runtime.devices import free_memory
+from ltood.runtime.progress import note
 
 
 class Batch(NamedTuple):
@@ -60,11 +64,12 @@ class TrainLoader:
     workers: int = 0
     cache_bytes: float = 0
     min_area: float = 0.2
+    on_device: bool = False
 
     def __post_init__(self) -> None:
         self.sets = [self.train] if self.aux is None else [self.train, self.aux]
         self.streams = not all(resident.is_small(images, self.preprocessing) for images in self.sets)
-        self.stores: list[Any] = []  # tensors, or DownscaledImages
+        self.stores: list[Any] = []  # tensors, DeviceImages or DownscaledImages
 
     def __len__(self) -> int:
         return len(self.train) // self.batch_size
@@ -115,27 +120,36 @@ class TrainLoader:
                 aux = self.stores[1].index_select(0, chosen).permute(0, 3, 1, 2)
             yield Batch([images] * needs[i].views, labels[i], aux, cropped=False)
 
-    def _streamed(self, epoch: int, first: int, needs: list[Needs], orders: list[np.ndarray]) -> Iterator[Batch]:
-        if not self.stores:
-            per_image = self.cache_bytes / sum(map(len, self.sets))
-            side = self.preprocessing.side
-            self.stores = [DownscaledImages(s, side, per_image * len(s)) for s in self.sets]
+    def _large_stores(self) -> list[DeviceImages] | list[DownscaledImages]:
+        """Return where the large images are kept. Every process takes the same way."""
+        side, count = self.preprocessing.side, sum(map(len, self.sets))
+        if self.on_device:
+            needed = 3 * canvas_side(side) ** 2 * count
+            if all(processes.gather_everywhere(needed <= free_memory(torch.device(self.device)) / 2)):
+                return [DeviceImages(images, side, self.device, self.workers) for images in self.sets]
+            note(
+                f"The images take {needed / 1e9:.1f} GB, over half of a device's free memory, so they stream from disk."
+            )
+        room = cache_room(self.cache_bytes)
+        return [DownscaledImages(images, side, room * len(images) / count) for images in self.sets]
 
-        def crops(store: DownscaledImages, indices: np.ndarray, views: int, rng: np.random.Generator) -> list[Tensor]:
-            size = self.preprocessing.size
-            each = [random_resized_crops(store[int(i)], size, self.min_area, views, rng) for i in indices]
-            return [torch.stack(view).permute(0, 3, 1, 2) for view in zip(*each, strict=True)]
+    def _streamed(self, epoch: int, first: int, needs: list[Needs], orders: list[np.ndarray]) -> Iterator[Batch]:
+        self.stores = self.stores or self._large_stores()
+        size = self.preprocessing.size
 
         def build(i: int) -> Batch:
             rng = np.random.default_rng([self.seed, epoch, 2, i, self.rank])
             chosen = orders[0][i]
-            views = crops(self.stores[0], chosen, needs[i].views, rng)
+            views = self.stores[0].crops(chosen, size, self.min_area, needs[i].views, rng)
             aux = None
             if needs[i].aux:
-                [aux] = crops(self.stores[1], orders[1][i, : needs[i].aux * len(chosen)], 1, rng)
+                [aux] = self.stores[1].crops(orders[1][i, : needs[i].aux * len(chosen)], size, self.min_area, 1, rng)
             return Batch(views, torch.as_tensor(self.train.labels[chosen]), aux, cropped=True)
 
-        yield from in_workers(build, range(first, len(self)), self.workers, _is_cuda(self.device))
+        if isinstance(self.stores[0], DeviceImages):
+            yield from map(build, range(first, len(self)))
+        else:
+            yield from in_workers(build, range(first, len(self)), self.workers, _is_cuda(self.device))
 
 
 def _is_cuda(device: torch.device | str) -> bool:

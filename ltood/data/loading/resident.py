@@ -33,7 +33,7 @@ def decoded(images: ImageSet, preprocessing: Preprocessing) -> ImageSet:
 
     crops = np.empty((len(images), *shape), dtype=np.uint8)
     digests = np.empty(len(images), dtype=np.int64)
-    for index, (crop, digest) in enumerate(images.each(read, "Decoding")):
+    for index, (crop, digest) in enumerate(images.own(read, "Decoding")):
         crops[index] = crop
         digests[index] = digest
     return replace(images, crops=crops, digests=digests)
