@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ltood.data.decoding import decode
+from ltood.data.ledger import through_ledger
 from ltood.errors import InputError
 from ltood.runtime.progress import progress
 
@@ -39,6 +40,7 @@ class Store(ABC):
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
+        self.sampled: dict[int, bytes] = {}
 
     @abstractmethod
     def open(self, row: int, min_side: int | None = None, bits: int | None = None) -> Image.Image:
@@ -272,7 +274,13 @@ class ImageSet:
         return self.store.name(int(self.rows[index]))
 
     def each(self, work: Callable[[int], T], action: str) -> Iterator[T]:
-        """Yield `work(row)` for each image, in order. Files go to threads: they may be large, or on a network."""
+        """Yield `work(row)` for each image, in order. During a job's checks only its first process does the work."""
+        return through_ledger(
+            (action, work.__qualname__, str(self), digest(self.rows.tobytes())), self.own(work, action)
+        )
+
+    def own(self, work: Callable[[int], T], action: str) -> Iterator[T]:
+        """Yield `work(row)` for each image, done in this process. Files go to threads: they may be on a network."""
         rows = self.rows.tolist()
         with ThreadPoolExecutor(THREADS) as pool, progress(None, f"{action} {self}", total=len(rows)) as bar:
             apply = pool.map if self.store.in_threads else map
@@ -282,7 +290,11 @@ class ImageSet:
 
     @cached_property
     def samples(self) -> list[bytes]:
-        return list(self.each(self.store.sample, "Checking"))
+        """Each image's `Store.sample`. The sets of one store read a row only once between them."""
+        known = self.store.sampled
+        new = self.take(np.array([row not in known for row in self.rows.tolist()], dtype=bool))
+        known.update(zip(new.rows.tolist(), new.each(self.store.sample, "Checking"), strict=True))
+        return [known[row] for row in self.rows.tolist()]
 
     def fingerprint(self) -> str:
         """Return a digest that is equal for sets with the same stored images and labels in the same order."""

@@ -16,6 +16,7 @@ from ltood.features.embedded import Embedded
 from ltood.features.extractor import Extractor
 from ltood.metrics.metrics import auroc
 from ltood.results import Trial, Tuning
+from ltood.runtime.devices import free_memory
 
 DetectorConfig = dict[str, Any]  # a detector's `name`, and the parameters that are given
 Problems = dict[str, Exception]  # by detector, what stopped it
@@ -60,6 +61,8 @@ class Scorer:
         self.train = train
         self.extractor = extractor
         self.device = detector_device(device)
+        if 3 * sum(values.nbytes for values in train.outputs.values()) > free_memory(self.device):
+            self.device = torch.device("cpu")  # a GPU must hold the outputs, and a detector's work on them
         outputs = {name: values.to(self.device) for name, values in train.outputs.items()}
         self.training = Training(outputs, train.labels, weight, bias)
 

@@ -1,8 +1,8 @@
 """Running a model over a run's images, once each, to give its bank."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from ltood.data.synthetic import made_up_images
 from ltood.errors import InputError
 from ltood.features.bank import Bank, data_id
 from ltood.features.cache import FeatureCache
-from ltood.features.embedded import Embedded, joined
+from ltood.features.embedded import Embedded
 from ltood.models.classifier import Classifier
 from ltood.provenance import Provenance
 from ltood.runtime import processes
@@ -77,23 +77,25 @@ class Extractor:
         """
         loader = EvalLoader(images, self.model.preprocessing, self.device, self.workers, *processes.rank_and_size())
         keeps_logits = logits or self.model.head.affine()[0] is None
+        receives = everywhere or loader.rank == 0
+        share = _Share(len(images), loader.share.start) if receives else _Share(len(loader.share), 0)
+        cached = 0
         if self.cache:
-            share = self._through_cache(self.cache, images.take(list(loader.share)), keeps_logits)
+            cached = self._through_cache(self.cache, images.take(list(loader.share)), share, keeps_logits)
         else:
-            outputs: Outputs = {}
             for rows, batch in self._run(loader, keeps_logits):
-                _fill(outputs, len(loader.share), rows, batch)
-            share = (outputs, 0)
-        shares = processes.gather_everywhere(share) if everywhere else processes.gather(share)
-        if not shares:
+                share.put(rows, batch)
+        outputs = share.outputs
+        processes.collect_rows(outputs, loader.share, everywhere)
+        cached = sum(processes.gather_everywhere(cached))
+        if not receives:
             return None
-        outputs = dict(joined([part for part, _ in shares]))
         digests = outputs.pop(DIGESTS).numpy()
         if len(bad := (~outputs["features"].sum(1).isfinite()).nonzero()):
             raise InputError(f"The model's features for {images.name(int(bad[0]))} contain NaN or infinity")
-        return Embedded(outputs, images.labels, digests, images, images.groups, sum(cached for _, cached in shares))
+        return Embedded(outputs, images.labels, digests, images, images.groups, cached)
 
-    def _run(self, loader: EvalLoader, keeps_logits: bool) -> Iterator[tuple[slice, Outputs]]:
+    def _run(self, loader: EvalLoader, keeps_logits: bool) -> Iterator[tuple[np.ndarray, Outputs]]:
         """Yield each batch's rows in the loader's share, and its outputs."""
         run = self.model.look if keeps_logits else self.model
         done = 0
@@ -101,7 +103,7 @@ class Extractor:
             if count := len(batch.images):
                 named = run(batch.images).named()
                 outputs = {name: values.cpu() for name, values in named.items() if keeps_logits or name != "logits"}
-                yield slice(done, done + count), outputs | {DIGESTS: batch.digests}
+                yield np.arange(done, done + count), outputs | {DIGESTS: batch.digests}
                 done += count
 
     @cached_property
@@ -114,37 +116,46 @@ class Extractor:
         description = json.dumps([backbone, asdict(model.preprocessing), model.midlevel], sort_keys=True)
         return FeatureCache(weights_id(model.backbone, description))
 
-    def _through_cache(self, cache: FeatureCache, images: ImageSet, keeps_logits: bool) -> tuple[Outputs, int]:
-        """Return the outputs, and how many images did not have to be embedded."""
-        if not len(images):
-            return {}, 0
+    def _through_cache(self, cache: FeatureCache, images: ImageSet, share: "_Share", keeps_logits: bool) -> int:
+        """Fill this process's share, and return how many of its images did not have to be embedded."""
         keys = np.array([as_number(key) for key in images.each(images.store.content_key, "Looking up")])
-        outputs: Outputs = {}
         found, kept = cache.read(keys)
-        _fill(outputs, len(images), torch.from_numpy(found), kept)
+        share.put(found, kept)
         del kept
         missing = np.setdiff1d(np.arange(len(images)), found)
         written = 0
         loader = EvalLoader(images.take(missing), self.model.preprocessing, self.device, self.workers)
         for rows, batch in self._run(loader, keeps_logits=False) if len(missing) else ():
-            _fill(outputs, len(images), torch.from_numpy(missing[rows]), batch)
-            if rows.stop - written >= IMAGES_A_CACHE_FILE or rows.stop == len(missing):
-                new = missing[written : rows.stop]
-                cache.write(keys[new], {name: values[torch.from_numpy(new)] for name, values in outputs.items()})
-                written = rows.stop
-        further = self.model.further_outputs(outputs["features"].to(self.device))  # the cached ones are another head's
-        outputs |= {name: values.cpu() for name, values in further.items()}
-        if keeps_logits:
-            outputs["logits"] = self.model.head.logits(outputs["features"].to(self.device)).cpu()
-        return outputs, len(found)
+            share.put(missing[rows], batch)
+            done = rows[-1] + 1
+            if done - written >= IMAGES_A_CACHE_FILE or done == len(missing):
+                cache.write(keys[missing[written:done]], share.take(missing[written:done], batch))
+                written = done
+        for start in range(0, len(images), IMAGES_A_CACHE_FILE):  # the cached outputs of the head are another head's
+            rows = np.arange(len(images))[start : start + IMAGES_A_CACHE_FILE]
+            features = share.take(rows, ["features"])["features"].to(self.device)
+            of_head = self.model.further_outputs(features)
+            of_head |= {"logits": self.model.head.logits(features)} if keeps_logits else {}
+            share.put(rows, {name: values.cpu() for name, values in of_head.items()})
+        return len(found)
 
 
-def _fill(outputs: Outputs, count: int, rows: slice | Tensor, part: Outputs) -> None:
-    """Put some rows into outputs of `count` rows, which are made when first needed. Joining them would copy all."""
-    for name, values in part.items():
-        if name not in outputs:
-            outputs[name] = values.new_empty((count, *values.shape[1:]))
-        outputs[name][rows] = values
+@dataclass
+class _Share:
+    """One process's outputs, in tensors of `count` rows of which its own begin at `start`. Joining would copy all."""
+
+    count: int
+    start: int
+    outputs: Outputs = field(default_factory=dict)
+
+    def put(self, rows: np.ndarray, part: Outputs) -> None:
+        for name, values in part.items():
+            if name not in self.outputs:
+                self.outputs[name] = values.new_empty((self.count, *values.shape[1:]))
+            self.outputs[name][torch.from_numpy(self.start + rows)] = values
+
+    def take(self, rows: np.ndarray, names: Iterable[str]) -> Outputs:
+        return {name: self.outputs[name][torch.from_numpy(self.start + rows)] for name in names}
 
 
 def head_of(model: Classifier) -> tuple[Tensor | None, Tensor | None]:

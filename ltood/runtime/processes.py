@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
@@ -83,6 +84,27 @@ def gather(value: T) -> list[T]:
 def gather_everywhere(value: T) -> list[T]:
     """Return everyone's value on every process, in rank order."""
     return from_first(gather(value))
+
+
+def collect_rows(tensors: dict[str, torch.Tensor], own: range, everywhere: bool = False) -> None:
+    """Fill the first process's tensors, or everyone's, with each process's `own` rows. No copy of them is made.
+
+    Those who receive hold tensors of all the rows, with their own in place. The others hold only their own rows.
+    """
+    rank, size = rank_and_size()
+    if size == 1:
+        return
+    group, shares = _host_group(dist.group.WORLD), gather_everywhere(own)
+    for name, shape, dtype in from_first([(name, values.shape, values.dtype) for name, values in tensors.items()]):
+        if everywhere and name not in tensors:  # this process had no rows
+            tensors[name] = torch.empty(shape, dtype=dtype)
+        for sender, rows in enumerate(shares):
+            if rows and everywhere:
+                dist.broadcast(tensors[name][rows.start : rows.stop], sender, group)
+            elif rows and rank == 0 and sender > 0:
+                dist.recv(tensors[name][rows.start : rows.stop], sender, group)
+            elif rows and rank == sender > 0:
+                dist.send(tensors[name], 0, group)
 
 
 def from_first(value: T) -> T:

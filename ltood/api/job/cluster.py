@@ -20,6 +20,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import Strategy as TrainerStrategy
 
+from ltood.data.ledger import Ledger
 from ltood.errors import InputError, RunError, require
 from ltood.runtime import processes
 
@@ -82,6 +83,21 @@ def is_launched(strategy: Strategy) -> bool:
     """Return whether a launcher, such as torchrun or srun, has started the job's processes."""
     environment = getattr(strategy, "cluster_environment", None)
     return environment is not None and environment.creates_processes_externally
+
+
+@contextmanager
+def checking_once(strategy: Strategy) -> Iterator[None]:
+    """Let the first process read the images for the checks inside, and give the others what it has found."""
+    if strategy.launcher is None:
+        yield
+    elif processes.rank_and_size()[0] > 0:
+        with processes.from_first(Ledger()).in_use():
+            yield
+    else:
+        with (ledger := Ledger()).in_use():
+            yield
+        _connect(strategy)
+        processes.from_first(ledger)
 
 
 def meet(strategy: Strategy) -> None:

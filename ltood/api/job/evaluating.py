@@ -9,6 +9,7 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from ltood.api.config.parser import RunConfig
+from ltood.api.job import cluster
 from ltood.api.job.base import Job, announcements
 from ltood.api.job.trainer import make_fabric
 from ltood.checkpoints.load import load_classifier
@@ -66,10 +67,11 @@ class EvaluationJob(Job):
         note(f"Loaded {model.provenance.method}: {model.summary()}")
         if model.provenance.evidence:
             note(model.provenance.evidence["summary"])
-        splits = self._meet_data(model)
-        require_evaluable(model, splits, self.config.scoring)
-        extractor = Extractor(model.to(fabric.strategy.root_device))
-        require_class_orders(extractor, splits, is_stated=bool(self.config.option("classes")))
+        with cluster.checking_once(fabric.strategy):
+            splits = self._meet_data(model)
+            require_evaluable(model, splits, self.config.scoring)
+            extractor = Extractor(model.to(fabric.strategy.root_device))
+            require_class_orders(extractor, splits, is_stated=bool(self.config.option("classes")))
         for sentence in announcements(splits):
             note(sentence)
         self.begin(model.provenance.method, splits.name)
