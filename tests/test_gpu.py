@@ -1,6 +1,7 @@
 """Every path that a GPU takes: on the real one if there is one, and otherwise on a stand-in that has CUDA's rules."""
 
 import csv
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -17,7 +18,7 @@ from ltood.data.loading.streaming import in_workers
 from ltood.methods.engine.optimizers import OptimizerConfig
 from ltood.runtime.devices import default_precision
 from tests.stand_in_gpu import stand_in_gpu
-from tests.support import class_folders, ltood_in_process, results
+from tests.support import ROOT, assert_same_weights, class_folders, ltood_in_process, python, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
 SMALL = ["--config", "demo", "--wandb.mode", "disabled", "--model.backbone_args", "{widths: [8, 16, 24]}"]
@@ -157,6 +158,20 @@ def test_replayed_steps_give_the_weights_of_ordinary_ones(name, monkeypatch):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_two_processes_that_replay_their_steps_get_the_weights_of_ddp():
+    status, output = python(ROOT / "tests/cli/replayed_ranks.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert status == 0 and output.count("equal") == 2, output
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_one_process_under_nccl_gets_the_weights_of_a_plain_training(tmp_path):
+    for strategy in ("auto", "ddp"):
+        options = ["--trainer.strategy", strategy, "--trainer.deterministic", "true", "--output", tmp_path / strategy]
+        status, output = python("train.py", *SMALL, *BRIEF, *options)
+        assert status == 0, output
+    assert_same_weights(tmp_path / "auto", tmp_path / "ddp")
+
+
 class Ramped(methods.PCERM):
     def loss(self, batch):
         return super().loss(batch) * self.global_step
@@ -188,9 +203,11 @@ def test_a_frozen_backbone_is_cross_validated_and_read_from_the_cache(tmp_path, 
     assert train(tmp_path / "b", *model, *options, "--detectors", "[hpm]")["cost"]["cached_images"] == 26
 
 
-def test_large_images_stream_through_forked_workers(tmp_path, no_report):
+@pytest.mark.parametrize("on_device", ["false", "true"])
+def test_large_images_stream_through_forked_workers_or_stay_on_the_device(on_device, tmp_path, no_report):
     sets = [class_folders(tmp_path / name, {"a": 5, "b": 4}, seed, (90, 100)) for name, seed in (("x", 0), ("y", 50))]
     data = ["--data.train", sets[0], "--data.test", sets[1], "--data.batch_size", 4, "--data.workers", 1]
+    data += ["--data.on_device", on_device]
     model = ["--model.backbone", "test_resnet", "--model.image_size", 72, "--wandb.mode", "disabled"]
     assert train(tmp_path / "run", *data, *model, *BRIEF, "--detectors", "[hpm]")["data"]["sizes"]["test"] == 9
 

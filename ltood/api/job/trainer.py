@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch.nn.parallel import DistributedDataParallel
 
 from ltood.api.job import cluster
 from ltood.callbacks import SyncBatchNorm
@@ -22,6 +23,18 @@ from ltood.runtime.devices import default_accelerator, default_precision, device
 TrainerOptions = dict[str, Any]
 Runner = TypeVar("Runner", Trainer, Fabric)
 _DDP = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+
+
+class _OnOneStream(DDPStrategy):
+    """DDP, built on the stream that trains. Lightning builds it on another, which each backward pass then waits for."""
+
+    def __init__(self, finds_unused: bool) -> None:
+        super().__init__()
+        self.finds_unused = finds_unused
+
+    def configure_ddp(self) -> None:
+        devices = self.determine_ddp_device_ids()
+        self.model = DistributedDataParallel(self.model, devices, find_unused_parameters=self.finds_unused)
 
 
 def as_list(value: object) -> list[Any]:
@@ -109,9 +122,11 @@ def make_trainer(
         "logger": loggers or False,
     }
     trainer = _built(Trainer, settings)
-    if has_idle_parameters and isinstance(trainer.strategy, DDPStrategy) and isinstance(options["strategy"], str):
-        require(options["strategy"] != _DDP[2], "This method freezes parameters on the way, so DDP must find them")
-        trainer = _built(Trainer, settings | {"strategy": "ddp_find_unused_parameters_true"})
+    if isinstance(trainer.strategy, DDPStrategy) and isinstance(options["strategy"], str):
+        is_barred = has_idle_parameters and options["strategy"] == _DDP[2]
+        require(not is_barred, "This method freezes parameters on the way, so DDP must find them")
+        strategy = _OnOneStream(finds_unused=has_idle_parameters or options["strategy"] == _DDP[1])
+        trainer = _built(Trainer, settings | {"strategy": strategy})
     count = trainer.num_devices * trainer.num_nodes
     require(
         not (options["sync_batchnorm"] and count > 1 and accelerator == "cpu"),

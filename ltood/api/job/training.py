@@ -19,6 +19,7 @@ from ltood.data.splitting.splits import Splits
 from ltood.errors import require
 from ltood.features.extractor import Extractor
 from ltood.methods import Method
+from ltood.methods.engine.cuda_graphs import slower_than_one
 from ltood.models.classifier import Classifier
 from ltood.pipeline.checks import require_class_orders
 from ltood.run.lock import require_writable
@@ -93,9 +94,11 @@ class TrainingJob(Job):
         return self.folder.last_checkpoint.exists()
 
     def run(self) -> None:
-        with self.holding((self.fabric if self.is_trained else self.trainer).strategy):
-            for check in self.checks().values():
-                check()
+        strategy = (self.fabric if self.is_trained else self.trainer).strategy
+        with self.holding(strategy):
+            with cluster.checking_once(strategy):
+                for check in self.checks().values():
+                    check()
             for sentence in announcements(self.splits):
                 note(sentence)
             self.begin(self.model.provenance.method, self.splits.name)
@@ -113,6 +116,10 @@ class TrainingJob(Job):
             f"{len(splits.train):,} images in {splits.num_classes} classes, on {hardware(trainer)}, "
             f"in {trainer.precision}."
         )
+        if isinstance(self.learner, Method) and (
+            advice := slower_than_one(self.learner, trainer, self.config.datamodule.batch_size)
+        ):
+            note(advice)
         cluster.meet(trainer.strategy)
         checkpoint = self.folder.last_checkpoint if self._resumes else None
         trainer.fit(self.learner, datamodule=self.config.datamodule, ckpt_path=checkpoint, weights_only=True)

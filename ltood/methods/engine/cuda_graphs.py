@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ltood.methods.base import Method
 
 Result = TypeVar("Result")
+Gradients = list[tuple[nn.Parameter, Tensor | None]]
+BUSY_BATCH = 512  # small images a step that keep a large GPU busy without a graph
 
 
 class Replay:
@@ -59,31 +61,50 @@ class Replay:
 
 
 class ReplayedLoss:
-    """A method's loss with its backward pass, as one graph."""
+    """A method's loss with its backward pass, as one graph.
+
+    On several devices the graph also joins the gradients into one tensor, which is averaged outside it, as torch's
+    notes on CUDA graphs advise where the collectives are not to be recorded. That takes DDP's place.
+    """
 
     def __init__(self, method: "Method") -> None:
         self._method = method
         self._replay = Replay()
-        self._gradients: list[tuple[nn.Parameter, Tensor | None]] = []
+        self._gradients: Gradients = []
+        self._joined: Tensor | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         method, views = self._method, len(batch.views)
 
-        def both_passes(labels: Tensor, *images: Tensor) -> tuple[Tensor, list[tuple[nn.Parameter, Tensor | None]]]:
+        def both_passes(labels: Tensor, *images: Tensor) -> tuple[Tensor, Gradients, Tensor | None]:
             method.zero_grad()
             loss = method.loss(Batch(list(images[:views]), labels, (*images, None)[views], batch.cropped))
             with torch.autocast(method.device.type, enabled=False):
                 loss.backward()
-            return loss.detach(), [(parameter, parameter.grad) for parameter in method.parameters()]
+            gradients = [(parameter, parameter.grad) for parameter in method.parameters()]
+            devices = method.trainer.world_size
+            return loss.detach(), *(_in_one_tensor(gradients, devices) if devices > 1 else (gradients, None))
 
         inputs = [batch.labels, *batch.views, *([] if batch.aux is None else [batch.aux])]
-        loss, self._gradients = self._replay(both_passes, method.phase(), inputs)
+        loss, self._gradients, self._joined = self._replay(both_passes, method.phase(), inputs)
         return loss.clone()
 
     def backward(self) -> None:
         """Give each parameter the gradient that the last replay worked out."""
+        if self._joined is not None:
+            torch.distributed.all_reduce(self._joined)
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
+
+
+def _in_one_tensor(gradients: Gradients, devices: int) -> tuple[Gradients, Tensor]:
+    """Return this device's share of the gradients as views of one tensor, laid out as the parameters are, and that."""
+    present = [(parameter, gradient) for parameter, gradient in gradients if gradient is not None]
+    joined = present[0][1].new_empty(sum(parameter.numel() for parameter, _ in present))
+    parts = joined.split([parameter.numel() for parameter, _ in present])
+    views = {p: part.as_strided(p.shape, p.stride()) for (p, _), part in zip(present, parts, strict=True)}
+    torch._foreach_copy_(list(views.values()), [gradient for _, gradient in present])
+    return [(parameter, views.get(parameter)) for parameter, _ in gradients], joined.div_(devices)
 
 
 class ReplaySteps(Callback):
@@ -92,17 +113,23 @@ class ReplaySteps(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if uses_graphs(method := cast("Method", pl_module), trainer):
             method.replayed_loss = ReplayedLoss(method)
+            trainer.strategy.model = method  # without DDP, which has by now given every device the same weights
             if hasattr(optimizer := trainer.optimizers[0], "replay"):  # Muon; torch's own are fused
                 optimizer.replay = Replay()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if cast("Method", pl_module).replayed_loss and trainer.world_size > 1:
+            for buffer in pl_module.buffers():  # as DDP does: the first device's statistics are the ones that count
+                torch.distributed.broadcast(buffer, src=0)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         cast("Method", pl_module).replayed_loss = None
 
 
 def uses_graphs(method: "Method", trainer: Trainer) -> bool:
-    """Return whether to use CUDA graphs. By default they are used only where all the code in a step is known."""
+    """Return whether to use CUDA graphs. By default they are used on one GPU, where all of a step's code is known."""
     require_possible_graphs(method, trainer)
-    if method.cuda_graph is not None or _obstacle(method, trainer):
+    if method.cuda_graph is not None or _obstacle(method, trainer) or trainer.world_size > 1:
         return bool(method.cuda_graph)
     return (
         method.preprocessing.size <= MAX_SIDE  # larger images keep a GPU busy, and a graph would hold their memory
@@ -113,6 +140,18 @@ def uses_graphs(method: "Method", trainer: Trainer) -> bool:
     )
 
 
+def slower_than_one(method: "Method", trainer: Trainer, batch_size: int) -> str | None:
+    """Return a warning if the training would be quicker on one of its devices than on all of them."""
+    devices, each = trainer.world_size, batch_size // trainer.world_size
+    if devices == 1 or method.preprocessing.size > MAX_SIDE or each >= BUSY_BATCH or method.cuda_graph:
+        return None
+    remedy = ", or try --model.cuda_graph true" if _obstacle(method, trainer) is None else ""
+    return (
+        f"Expect {devices} devices to be slower than one here, while the cost counts them all: {each} small images a "
+        f"step are too few to keep a device busy. Give each a run of its own with `ltood compare --parallel`{remedy}."
+    )
+
+
 def require_possible_graphs(method: "Method", trainer: Trainer) -> None:
     """Refuse `model.cuda_graph true` where no graph can be recorded."""
     obstacle = _obstacle(method, trainer)
@@ -120,8 +159,10 @@ def require_possible_graphs(method: "Method", trainer: Trainer) -> None:
 
 
 def _obstacle(method: "Method", trainer: Trainer) -> str | None:
-    if trainer.strategy.root_device.type != "cuda" or trainer.world_size > 1:
-        return "needs training on one GPU"
+    if trainer.strategy.root_device.type != "cuda":
+        return "needs training on a GPU"
+    if trainer.world_size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in method.modules()):
+        return "does not work with sync_batchnorm"
     if trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed":
         return "works with neither accumulate_grad_batches nor 16-mixed, which change the backward pass"
     if method.compile_mode or trainer._detect_anomaly:
