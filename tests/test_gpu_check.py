@@ -27,16 +27,18 @@ def test_a_step_that_fails_or_finds_no_time_is_named_and_spoils_no_other(run, tm
     assert f"`hpm` AUROC {results(run)['detectors']['hpm']['mean']['auroc']:.2f}" in trained
 
     endless = Step("endless", ["-c", "import time; time.sleep(60)"], LAST_LINE)
-    assert gpu_check.run([endless, steps[1]], tmp_path, minutes=0.005) == 1
-    stopped, left = capsys.readouterr().out.splitlines()[2:]
-    assert "**Stopped**" in stopped and "**Not run:**" in left
+    assert gpu_check.run([endless, *steps], tmp_path, minutes=0.005) == 1
+    stopped, left, kept, _ = capsys.readouterr().out.splitlines()[2:]
+    assert "**Stopped**" in stopped and "**Not run:**" in left and kept == quick
 
 
-@pytest.mark.parametrize(("place", "epochs"), [(2, 96), (3, 200), (4, 200)])
+@pytest.mark.parametrize(("place", "epochs"), [(1, 200), (2, 210), (13, 96)])
 def test_the_recipes_train_on_the_given_data_alone(place, epochs, tmp_path):
     data = tmp_path / "data.yaml"
     data.write_text("data: {train: a, val: b, test: c, ood: {mine: d}, ood_val: {other: e}}")
-    steps = gpu_check.steps_of(Namespace(rehearse=False, cifar100=data, cifar10=None, output=tmp_path))
+    steps = gpu_check.steps_of(
+        Namespace(rehearse=False, cifar100=data, cifar10=None, tiny100=None, jpegs=None, output=tmp_path)
+    )
     config = RunConfig([str(arg) for arg in steps[place].args[3:]]).resolved()
-    assert len(steps) == 5 and config["trainer"]["max_epochs"] == epochs
+    assert len(steps) == 19 and config["trainer"]["max_epochs"] == epochs
     assert (config["data"]["ood"], config["data"]["ood_val"]) == ({"mine": "d"}, {"other": "e"})
