@@ -52,7 +52,8 @@ def start(output: Path, port: int) -> list[subprocess.Popen[bytes]]:
     """Start the same command on both nodes."""
     (plugin := output.parent / "impatient.py").write_text(STRATEGY)
     command = [sys.executable, "-m", "ltood", "train", "--config", "demo", "--output", output, "--plugin", plugin]
-    command += ["--trainer.accelerator", "cpu", "--trainer.num_nodes", "2", "--trainer.strategy", "impatient.Impatient"]
+    command += ["--trainer.accelerator", "cpu", "--trainer.num_nodes", "2", "--trainer.strategy"]
+    command += ["{class_path: impatient.Impatient}"]
     command += ["--trainer.max_epochs", "20", "--every_n_epochs", "0", "--detectors", "[hpm]"]
     command += ["--checkpoint_seconds", "1", "--wandb.mode", "disabled"]
     shared = {
