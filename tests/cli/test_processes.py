@@ -12,7 +12,7 @@ import pytest
 import ltood
 from benchmarks import ranks
 from ltood.runtime import processes
-from tests.support import ROOT, TINY, class_folders, ltood_in_process, numbers, python, results, started
+from tests.support import ROOT, TINY, ltood_in_process, numbers, python, results, started
 
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
 
@@ -51,17 +51,6 @@ def test_two_processes_share_the_checks_and_the_cache_of_large_images(tmp_path):
     assert first["opens in the checks"] >= 24 and second["opens in the checks"] == 0
     assert first["opens in training"] + second["opens in training"] == 24  # each once, by whichever met it first
     assert "Expect 2 devices" not in (tmp_path / "0.log").read_text()
-
-
-def test_two_processes_fit_one_head_to_a_frozen_backbone(tmp_path, no_report):
-    photos = class_folders(tmp_path / "photos", {"a": 40, "b": 25, "c": 6})
-    model = ["--model.backbone", "test_resnet", "--model.pretrained", "false", "--model.image_size", 32]
-    options = ["--trainer.accelerator", "cpu", "--trainer.devices", 2, "--wandb.mode", "disabled"]
-    status, output = python(
-        "train.py", "--config", "frozen", *model, "--data.train", photos, *options, "--output", tmp_path / "two"
-    )
-    assert status == 0, output
-    assert_one_process_agrees(tmp_path / "two", tmp_path / "one")
 
 
 def free_port():

@@ -41,7 +41,7 @@ class DeviceImages:
     ) -> list[Tensor]:
         """Return views, uint8 (N, 3, size, size), of the boxes that streaming would cut with this generator."""
         shapes, device = self.shapes[indices], self.pixels.device
-        boxes = np.array([[random_box(*shape, min_area, rng) for _ in range(views)] for shape in shapes.tolist()])
+        boxes = np.array([[random_box(h, w, min_area, rng) for _ in range(views)] for h, w in shapes.tolist()])
         corners, extents = boxes[..., :2] / shapes[:, None], boxes[..., 2:] / shapes[:, None]
         centres = (np.arange(size) + 0.5) / size
         # (N, views, 2, size): where each row and each column of a view lies in its image, from -1 to 1

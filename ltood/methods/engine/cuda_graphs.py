@@ -83,7 +83,8 @@ class ReplayedLoss:
                 loss.backward()
             gradients = [(parameter, parameter.grad) for parameter in method.parameters()]
             devices = method.trainer.world_size
-            return loss.detach(), *(_in_one_tensor(gradients, devices) if devices > 1 else (gradients, None))
+            gradients, joined = _in_one_tensor(gradients, devices) if devices > 1 else (gradients, None)
+            return loss.detach(), gradients, joined
 
         inputs = [batch.labels, *batch.views, *([] if batch.aux is None else [batch.aux])]
         loss, self._gradients, self._joined = self._replay(both_passes, method.phase(), inputs)
