@@ -36,6 +36,15 @@ class Exposure(TypedDict):
     left_out: dict[str, int]  # how many were copies of which other set's images, and so were not trained on
 
 
+class Probe(TypedDict):
+    """How a head is fitted to a fixed backbone's features."""
+
+    tau: float
+    decay: float
+    length: NotRequired[float]  # of the whitened features, if they are whitened
+    adapted: NotRequired[bool]  # the backbone has itself learnt from the training images that are in no fold
+
+
 @runtime_checkable
 class Clock(Protocol):
     """A callback that measures the cost."""
@@ -61,7 +70,7 @@ class Provenance:
         class_counts: How many training images each class had.
         held_out: Whether a part of the training source was kept from the training, to stand in for `val`.
         exposure: The auxiliary outliers that it was trained on.
-        probe: For a head that was fitted to a frozen backbone, the arguments of `fit_probe`.
+        probe: For a head that was fitted to a fixed backbone, how.
         evidence: Why a downloaded model's preprocessing was chosen, if ltood chose it.
     """
 
@@ -79,7 +88,7 @@ class Provenance:
     class_counts: list[int] | None = None
     held_out: bool = False
     exposure: Exposure | None = None
-    probe: dict[str, float] | None = None
+    probe: Probe | None = None
     evidence: dict[str, Any] | None = None
     history: list[dict[str, float]] = field(default_factory=list)
 

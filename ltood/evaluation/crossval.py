@@ -15,18 +15,20 @@ import torch
 
 from ltood.data.splitting.folds import ALWAYS_TRAINED, FOLDS
 from ltood.data.splitting.longtail import frequency_rank
+from ltood.data.splitting.series import members_of
 from ltood.detectors import ImageDetector, NotApplicable, create_detector
 from ltood.errors import require
 from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer, caught
 from ltood.features.bank import Bank
 from ltood.features.embedded import Embedded
-from ltood.models.probe import fit_probe
+from ltood.features.probing import Top, fit_top
 from ltood.runtime.progress import progress
 
 HELD = "held"  # the key of the known images that set the thresholds
 FEWEST_CLASSES = 3  # with one left out, two must remain
 ENOUGH_IMAGES = 50_000  # no further fold is fitted once so many images have been held out
 MOST_COMPARED = 1500  # known images, and as many unknown ones, in one estimate by classes left out
+EACH_CLASS = 20  # scores that stand for a class that was left out
 ROWS = 4096  # whose logits are worked out at a time
 
 
@@ -48,18 +50,16 @@ def _used_folds(folds: np.ndarray) -> np.ndarray:
     return numbers[np.cumsum(sizes) - sizes < ENOUGH_IMAGES]
 
 
-def _refitted(bank: Bank, train: Embedded, classes: np.ndarray, device: torch.device) -> Scorer:
-    """Return a scorer on a part of the training images, whose labels are places in `classes`.
+def _refitted(bank: Bank, train: Embedded, classes: np.ndarray, device: torch.device) -> tuple[Top, Scorer]:
+    """Return a head and a scorer for a part of the training images, whose labels are places in `classes`.
 
     The head is fitted again only if the bank's own was fitted to these images. On any others it is the one to measure.
     """
     assert bank.weight is not None and bank.bias is not None and bank.provenance.probe
-    weight, bias = bank.weight[classes].to(device), bank.bias[classes].to(device)
+    top = Top(None, bank.weight[classes].to(device), bank.bias[classes].to(device))
     if bank.is_own_train:
-        features, labels = train.features.to(device), torch.as_tensor(train.labels, device=device)
-        tau, decay = bank.provenance.probe["tau"], bank.provenance.probe["decay"]
-        weight, bias = fit_probe(features, labels, len(classes), tau, decay, start=(weight, bias))
-    return Scorer(train, weight, bias, device=device)
+        top = fit_top(train, len(classes), bank.provenance.probe, device, start=(top.weight, top.bias))
+    return top, Scorer(top.seen(train), top.weight, top.bias, device=device)
 
 
 def out_of_fold(
@@ -82,12 +82,10 @@ def out_of_fold(
     answers = Answers(np.zeros(sizes[HELD], dtype=np.int64), np.zeros(sizes[HELD]))
     for place, fold in enumerate(progress(used, "Cross-validating", unit="fold")):
         masks = {key: embedded.digests % len(used) == place for key, embedded in outliers.items()}
-        shares = {key: _without_logits(outliers[key].take(mask)) for key, mask in masks.items() if mask.any()}
-        masks[HELD], shares[HELD] = folds[is_held] == fold, train.take(folds == fold)
-        refitted = _refitted(bank, train.take(folds != fold), np.arange(bank.num_classes), scorer.device)
-        weight, bias = refitted.training.head
-        chunks = shares[HELD].features.to(scorer.device).split(ROWS)
-        found = answers_from(torch.addmm(bias, rows, weight.T) for rows in chunks)
+        top, refitted = _refitted(bank, train.take(folds != fold), np.arange(bank.num_classes), scorer.device)
+        shares = {key: top.seen(outliers[key].take(mask)) for key, mask in masks.items() if mask.any()}
+        masks[HELD], shares[HELD] = folds[is_held] == fold, top.seen(train.take(folds == fold))
+        found = answers_from(map(top.logits, shares[HELD].features.split(ROWS)))
         answers.labels[masks[HELD]], answers.confidences[masks[HELD]] = found
         for label in [label for label in configs if label not in problems]:
             with caught(problems, label):
@@ -101,12 +99,26 @@ def out_of_fold(
     return replace(train, outputs={}).take(is_held), answers, scores
 
 
+class LeftOut(NamedTuple):
+    """One detector's scores when some classes played the unknown, in one of several turns."""
+
+    known: np.ndarray
+    known_labels: np.ndarray
+    unknown: np.ndarray
+    unknown_labels: np.ndarray
+
+
 def classes_left_out(
     bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig], problems: Problems
-) -> dict[str, np.ndarray]:
-    """Return each detector's AUROC in each fold, with a fifth of the classes as the unknown ones."""
-    train, folds = bank.train, bank.folds
-    if folds is None or not bank.is_own_train or np.count_nonzero(bank.counts) < FEWEST_CLASSES:
+) -> dict[str, list[LeftOut]]:
+    """Return each detector's scores in each fold, with a fifth of the classes as the unknown ones.
+
+    Adapters have learnt every class, so a model that has them gets no such estimate.
+    """
+    train, folds, probe = bank.train, bank.folds, bank.provenance.probe
+    if folds is None or not probe or probe.get("adapted") or not bank.is_own_train:
+        return {}
+    if np.count_nonzero(bank.counts) < FEWEST_CLASSES:
         return {}
     class_folds = frequency_rank(bank.counts) % FOLDS  # so that each fold has large and small classes
     found = defaultdict(list)
@@ -118,16 +130,32 @@ def classes_left_out(
             continue
         rest = train.take(~is_unknown & ~is_held)
         classes, labels = np.unique(rest.labels, return_inverse=True)
-        refitted = _refitted(bank, replace(rest, labels=labels), classes, scorer.device)
-        known, unknown = train.take(_some(is_held)), train.take(_some(is_unknown))
+        top, refitted = _refitted(bank, replace(rest, labels=labels), classes, scorer.device)
+        known, unknown = (top.seen(train.take(_some(mask))) for mask in (is_held, is_unknown))
         rounds += 1
         for label, config in configs.items():
             with caught(problems, label), suppress(NotApplicable):  # it then has no estimate, but keeps its figures
                 detector = refitted.fit(config)
                 known_scores, unknown_scores = refitted.score(detector, known), refitted.score(detector, unknown)
-                found[label].append(balanced_auroc(known_scores, known.labels, unknown_scores, unknown.labels))
+                found[label].append(LeftOut(known_scores, known.labels, unknown_scores, unknown.labels))
         del refitted, rest, known, unknown
-    return {label: np.array(values) for label, values in found.items() if len(values) == rounds}
+    return {label: turns for label, turns in found.items() if len(turns) == rounds}
+
+
+def as_if_unknown(turns: list[LeftOut], held: np.ndarray, held_labels: np.ndarray) -> np.ndarray:
+    """Return scores that stand for unknown images, on the scale of the held-out scores, equally many of each class.
+
+    The turns' models are others than the run's, so a score carries over by its rank among the known images.
+    """
+    known, known_labels, unknown, labels = map(np.concatenate, zip(*turns, strict=True))
+    shares = (np.arange(EACH_CLASS) + 0.5) / EACH_CLASS
+    typical = np.concatenate([np.quantile(unknown[rows], shares) for rows in members_of(labels)])
+    ranks = np.linspace(0, 1, 201)
+    theirs, ours = (
+        np.quantile(scores, ranks, method="inverted_cdf", weights=1 / np.bincount(of)[of])
+        for scores, of in ((known, known_labels), (held, held_labels))
+    )
+    return np.interp(typical, theirs, ours) + (typical - theirs[-1]).clip(min=0)
 
 
 def _some(mask: np.ndarray) -> np.ndarray:
@@ -136,11 +164,6 @@ def _some(mask: np.ndarray) -> np.ndarray:
     return (
         rows[np.unique(np.linspace(0, len(rows) - 1, MOST_COMPARED).astype(int))] if len(rows) > MOST_COMPARED else rows
     )
-
-
-def _without_logits(embedded: Embedded) -> Embedded:
-    """Drop the logits, so that a detector takes them from the head that it was fitted with."""
-    return replace(embedded, outputs={name: values for name, values in embedded.outputs.items() if name != "logits"})
 
 
 def balanced_auroc(known: np.ndarray, known_labels: np.ndarray, ood: np.ndarray, ood_labels: np.ndarray) -> float:

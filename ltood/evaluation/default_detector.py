@@ -81,6 +81,11 @@ def choose(labels: list[str], evidence: dict[str, Evidence], is_frozen: bool) ->
             "give an unbiased estimate to choose by."
         )
     on = evidence[usual].on
+    if on != "ood_val" and usual == PREFERRED_ON_FROZEN[0]:
+        return (
+            usual,
+            f"{usual} is the default for this kind of model. Only unknown images as data.ood_val can change that.",
+        )
     leads = {label: other.lead_over(evidence[usual]) for label, other in evidence.items() if label in labels}
     clear = {k: lead for k, (lead, error) in leads.items() if lead > np.clip(2 * error, LEAST_LEAD[on], SURE_LEAD)}
     basis = f"on {'ood_val' if on == 'ood_val' else 'classes that were left out'}"

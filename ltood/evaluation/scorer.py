@@ -70,7 +70,7 @@ class Scorer:
         detector = create_detector(**config)
         if isinstance(detector, ImageDetector) and self.extractor and self.train.images:
             batches = self.extractor.batches(self.train.images, f"Fitting {detector.name} to")
-            return detector.fit_images(self.extractor.model, batches, torch.from_numpy(self.train.labels))
+            return detector.fit_images(self.extractor.model.in_float32(), batches, torch.from_numpy(self.train.labels))
         return detector.fit_on(self.training)
 
     def score(self, detector: Detector, embedded: Embedded) -> np.ndarray:
@@ -79,7 +79,8 @@ class Scorer:
         if not (self.extractor and embedded.images):
             raise NotApplicable("it needs the network and the images, not only their features")
         batches = self.extractor.batches(embedded.images, f"{detector.name} on")
-        scores = torch.cat([detector.score_images(self.extractor.model, batch) for batch in batches]).cpu()
+        model = self.extractor.model.in_float32()
+        scores = torch.cat([detector.score_images(model, batch) for batch in batches]).cpu()
         if not scores.isfinite().all():
             raise NotApplicable("its scores overflow on this model")
         return scores.numpy()

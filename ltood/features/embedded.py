@@ -37,6 +37,11 @@ class Embedded:
     def features(self) -> Tensor:
         return self.outputs["features"]
 
+    @property
+    def backbone_output(self) -> Tensor:
+        """The features before any whitening, which depend on no training image."""
+        return self.outputs.get("unwhitened", self.features)
+
     def name(self, index: int) -> str:
         return self.images.name(index) if self.images else f"row {index}"
 

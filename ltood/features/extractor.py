@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from importlib.metadata import version
 
 import numpy as np
 import torch
@@ -48,6 +49,7 @@ def model_id(model: Classifier) -> str:
     description = f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
     if model.architecture and model.architecture.code:
         description += json.dumps(sorted(model.architecture.code.values()))
+    description += " in int8" * bool(model.int8)
     return weights_id(model, f"{description} and its mirror" if model.mirrors else description)
 
 
@@ -114,6 +116,8 @@ class Extractor:
             return None
         backbone = asdict(replace(architecture, num_classes=0, code=model.own_code()))
         description = json.dumps([backbone, asdict(model.preprocessing), model.midlevel], sort_keys=True)
+        if model.int8:  # where its products round depends on the processor and the library
+            description += f"{torch.backends.cpu.get_cpu_capability()} {version('onnxruntime')}"
         return FeatureCache(weights_id(model.backbone, description))
 
     def _through_cache(self, cache: FeatureCache, images: ImageSet, share: "_Share", keeps_logits: bool) -> int:
@@ -123,18 +127,20 @@ class Extractor:
         share.put(found, kept)
         del kept
         missing = np.setdiff1d(np.arange(len(images)), found)
-        written = 0
+        whitening = self.model.whitening
+        written, source = 0, "unwhitened" if whitening else "features"
         loader = EvalLoader(images.take(missing), self.model.preprocessing, self.device, self.workers)
         for rows, batch in self._run(loader, keeps_logits=False) if len(missing) else ():
             share.put(missing[rows], batch)
-            done = rows[-1] + 1
+            done, of_backbone = rows[-1] + 1, batch.keys() & {source, "midlevel", DIGESTS}
             if done - written >= IMAGES_A_CACHE_FILE or done == len(missing):
-                cache.write(keys[missing[written:done]], share.take(missing[written:done], batch))
+                cache.write(keys[missing[written:done]], share.take(missing[written:done], of_backbone))
                 written = done
-        for start in range(0, len(images), IMAGES_A_CACHE_FILE):  # the cached outputs of the head are another head's
+        for start in range(0, len(images), IMAGES_A_CACHE_FILE):  # the rest is this head's, and is not cached
             rows = np.arange(len(images))[start : start + IMAGES_A_CACHE_FILE]
-            features = share.take(rows, ["features"])["features"].to(self.device)
-            of_head = self.model.further_outputs(features)
+            features = share.take(rows, [source])[source].to(self.device)
+            features = whitening(features) if whitening else features
+            of_head = {"features": features, **self.model.further_outputs(features)}
             of_head |= {"logits": self.model.head.logits(features)} if keeps_logits else {}
             share.put(rows, {name: values.cpu() for name, values in of_head.items()})
         return len(found)
@@ -206,9 +212,13 @@ def can_cross_validate(splits: Splits, provenance: Provenance) -> bool:
     """Return whether images of `train` can be scored by a head that was not fitted to them.
 
     A frozen backbone's head is fitted again without them if they are its own, and needs no new fit if they are new.
+    Adapters cannot be, so only the images that they were kept from will do.
     """
     has_unseen = splits.unseen is not None and bool(splits.unseen.any())
-    return provenance.probe is not None and (splits.changed_since_training is None or has_unseen)
+    if provenance.probe is None or splits.changed_since_training:
+        return provenance.probe is not None and has_unseen
+    has_adapted = provenance.probe.get("adapted") and provenance.progress
+    return not has_adapted or splits.folds is not None
 
 
 def _folds(splits: Splits, train: Embedded) -> np.ndarray:
@@ -218,7 +228,7 @@ def _folds(splits: Splits, train: Embedded) -> np.ndarray:
     folds = np.full(len(train), ALWAYS_TRAINED)
     rows = slice(None) if splits.unseen is None else splits.unseen
     groups = None if train.groups is None else train.groups[rows]
-    folds[rows] = assign_folds(train.features.numpy()[rows], train.labels[rows], groups)
+    folds[rows] = assign_folds(train.backbone_output.numpy()[rows], train.labels[rows], groups)
     return folds
 
 

@@ -1,6 +1,6 @@
 """The Classifier: preprocessing, a backbone and a head, so that nobody can normalise it wrongly."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,9 +14,12 @@ from ltood.data.splitting.make import Request
 from ltood.data.splitting.record import Record, Remembered
 from ltood.errors import InputError, require
 from ltood.models import backbones
+from ltood.models.adapters import add_adapters
 from ltood.models.heads import HEADS, LinearHead, in_float64
-from ltood.models.midlevel import find_midlevel, listed_midlevel, pool_midlevel
+from ltood.models.int8 import Int8Backbone, has_int8_form
+from ltood.models.midlevel import Middle, find_midlevel, listed_midlevel, tapping
 from ltood.models.networks import NETWORKS
+from ltood.models.whitening import Whitening, joined
 from ltood.provenance import Provenance
 
 
@@ -29,6 +32,7 @@ class Output(NamedTuple):
     outlier_score: Tensor | None = None  # from a head that has its own; larger is more OOD
     mirrored: Tensor | None = None  # (N, K): the mean logits of the image and its mirror; see `Classifier.look`
     voted: Tensor | None = None  # (N, K): the head's `votes`, which `Classifier.look` adds too
+    unwhitened: Tensor | None = None  # (N, d): what the features were whitened from, in a model that does so
     further: dict[str, Tensor] | None = None  # the head's `outputs`
 
     @classmethod
@@ -67,6 +71,9 @@ class Architecture:
     mirror: bool = False  # whether the class is predicted from the image and its mirror
     first_stage: bool = False  # whether it keeps a copy of itself from an earlier stage, whose MSP is its own score
     code: dict[str, str] = field(default_factory=dict)  # digests of the user's own functions and classes in it
+    whitened: bool = False  # whether the features are those of two depths, whitened to `feature_length`
+    adapters: int = 0  # the width of the adapters in a frozen transformer
+    arithmetic: str = "float32"  # the backbone's, or "int8"
 
 
 class Classifier(nn.Module):
@@ -99,6 +106,8 @@ class Classifier(nn.Module):
             head.linear = linear
         self.backbone = backbone
         self.head = head
+        self.whitening: Whitening | None = None
+        self.int8: Int8Backbone | None = None  # runs in the backbone's place
         self.first_stage: Classifier | None = None
         self.midlevel = midlevel or listed_midlevel(backbone)
         self.architecture: Architecture | None = None
@@ -121,11 +130,26 @@ class Classifier(nn.Module):
     @classmethod
     def around(cls, backbone: nn.Module, architecture: Architecture, preprocessing: Preprocessing) -> "Classifier":
         """Build a model with a new head, on a backbone that is already built as `architecture` says."""
-        width = backbones.feature_width(backbone, preprocessing.size)
+        if architecture.adapters:
+            add_adapters(backbone, architecture.adapters)
+        with tapping(backbone, midlevel := listed_midlevel(backbone)) as middle:
+            width = backbones.feature_width(backbone, preprocessing.size)
+        if midlevel is None and (midlevel := find_midlevel(backbone, preprocessing.size)) and architecture.whitened:
+            with tapping(backbone, midlevel) as middle:
+                backbones.feature_width(backbone, preprocessing.size)
+        if architecture.whitened and middle.summary is not None:
+            width += middle.summary.shape[1]
         head = HEADS[architecture.head](width, architecture.num_classes, **architecture.head_args)
-        midlevel = listed_midlevel(backbone) or find_midlevel(backbone, preprocessing.size)
         classifier = cls(backbone, head, preprocessing, midlevel)
         classifier.architecture = architecture
+        if architecture.whitened:
+            classifier.whitening = Whitening(width, architecture.feature_length or 1)
+        if architecture.arithmetic == "int8":
+            require(
+                has_int8_form(architecture.backbone, backbone) and midlevel,
+                f"int8 arithmetic is for timm's DINOv2 models, and not for {architecture.backbone}",
+            )
+            classifier.int8 = Int8Backbone(backbone, preprocessing, str(midlevel))
         if architecture.first_stage:
             classifier.first_stage = deepcopy(classifier).requires_grad_(False)
         return classifier
@@ -150,11 +174,23 @@ class Classifier(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """Return the features (N, d) alone, of images of any size that the backbone takes."""
+        if self.whitening or self.int8:
+            return self._embed_with_middle(images)[0]
+        return self._scaled(self._run_backbone(images))
+
+    def _run_backbone(self, images: Tensor) -> Tensor:
         x = images if images.is_floating_point() else images / 255
-        features = self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
-        if self.architecture and self.architecture.feature_length:
-            return self.architecture.feature_length * nn.functional.normalize(features)
-        return features
+        return self.backbone(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+
+    def _scaled(self, features: Tensor) -> Tensor:
+        length = self.architecture and self.architecture.feature_length
+        return length * nn.functional.normalize(features) if length else features
+
+    def in_float32(self) -> "Classifier":
+        """Return this model with torch's own backbone at work, through which gradients and hooks can pass."""
+        twin = copy(self)
+        twin.int8 = None
+        return twin if self.int8 else self
 
     def forward(self, images: Tensor) -> Output:
         size = self.preprocessing.size
@@ -162,24 +198,25 @@ class Classifier(nn.Module):
             raise InputError(
                 f"This model takes uint8 images (N, 3, {size}, {size}), not {images.dtype} {tuple(images.shape)}"
             )
-        output = self.from_features(*self._embed_with_midlevel(images))
+        features, midlevel, unwhitened = self._embed_with_middle(images)
+        output = self.from_features(features, midlevel)._replace(unwhitened=unwhitened)
         if self.first_stage is None:
             return output
         logits = self.first_stage.head.logits(self.first_stage.embed(images.detach()))
         return output._replace(outlier_score=-in_float64(logits).softmax(1).amax(1))
 
-    def _embed_with_midlevel(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not self.midlevel:
-            return self.embed(images), None
-        pooled: list[Tensor | None] = [None]
-        channels_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
-
-        def keep(layer: nn.Module, inputs: object, maps: object) -> None:
-            pooled.append(pool_midlevel(maps, channels_last))
-
-        with self.backbone.get_submodule(self.midlevel).register_forward_hook(keep):
-            features = self.embed(images)
-        return features, pooled[-1]
+    def _embed_with_middle(self, images: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return the features, the mid-level output, and what the features were whitened from."""
+        if self.int8:
+            last, tokens = self.int8(images)
+            (middle := Middle()).read(tokens)
+        else:
+            with tapping(self.backbone, self.midlevel) as middle:
+                last = self._run_backbone(images)
+        if self.whitening is None:
+            return self._scaled(last), middle.pooled, None
+        unwhitened = joined(last, middle.summary)
+        return self.whitening(unwhitened), middle.pooled, unwhitened
 
     def look(self, images: Tensor) -> Output:
         """Run `forward`, and add what else the class is predicted from: the head's votes, or a mirror image too."""
@@ -228,7 +265,8 @@ class Classifier(nn.Module):
                 network += f" with the {architecture.stem} stem"
             head = architecture.head.replace("_", " ")
             if architecture.feature_length:
-                head = f"cosine (scale {architecture.feature_length:g})"
+                head = "whitened" if architecture.whitened else f"cosine (scale {architecture.feature_length:g})"
+            network += " with adapters" * bool(architecture.adapters) + " in int8" * bool(self.int8)
         return f"{network}, {self.head.width} features, {self.num_classes} classes, {head} head; {self.preprocessing}"
 
     def describe(self) -> dict[str, object]:

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 @contextmanager
@@ -43,6 +45,36 @@ def pool_midlevel(output: object, channels_last: bool = False) -> Tensor | None:
     maps = maps.detach().flatten(1, -2)
     mean = maps.mean(1, keepdim=True)
     return torch.cat([mean[:, 0], (maps - mean).square().mean(1).sqrt()], 1)
+
+
+@dataclass
+class Middle:
+    """What is kept of the mid-level layer's output. Both are None until it has been read.
+
+    Attributes:
+        pooled: `pool_midlevel`'s values.
+        summary: (N, C), for a whitened head: the mean over the positions, and of tokens also the first, the class's.
+    """
+
+    pooled: Tensor | None = None
+    summary: Tensor | None = None
+
+    def read(self, output: object, channels_last: bool = False) -> None:
+        maps, self.pooled = _maps(output), pool_midlevel(output, channels_last)
+        if maps is not None and self.pooled is not None:
+            mean = F.normalize(self.pooled[:, : self.pooled.shape[1] // 2])
+            self.summary = mean + F.normalize(maps[:, 0].detach()) if maps.ndim == 3 else mean
+
+
+@contextmanager
+def tapping(backbone: nn.Module, layer: str | None) -> Iterator[Middle]:
+    """Read the named layer whenever the backbone runs inside this context."""
+    middle, channels_last = Middle(), getattr(backbone, "output_fmt", "NCHW") == "NHWC"
+    with ExitStack() as hooks:
+        if layer:
+            module = backbone.get_submodule(layer)
+            hooks.enter_context(module.register_forward_hook(lambda _, __, maps: middle.read(maps, channels_last)))
+        yield middle
 
 
 def _three_quarters_up(blocks: list[str]) -> str:

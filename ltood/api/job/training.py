@@ -114,7 +114,7 @@ class TrainingJob(Job):
         note(
             f"{'Resuming' if self._resumes else 'Training'} {self.learner.title} on {splits.name}: "
             f"{len(splits.train):,} images in {splits.num_classes} classes, on {hardware(trainer)}, "
-            f"in {trainer.precision}."
+            f"in {'int8' if self.model.int8 else trainer.precision}."
         )
         if isinstance(self.learner, Method) and (
             advice := slower_than_one(self.learner, trainer, self.config.datamodule.batch_size)

@@ -1,12 +1,11 @@
 """ltood's own blends of several scores, each standardised over training images that are scored as if new."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from ltood.detectors.base import Detector
-from ltood.detectors.linalg import ClassStatistics, energy, rows_at_once, squared_distances, unit, whitening
+from ltood.detectors.left_out import can_be_left_out, left_out
+from ltood.detectors.linalg import ClassStatistics, energy, squared_distances, unit, whitening
 from ltood.detectors.registry import register_detector
 from ltood.detectors.scores.mahalanobis import NO_COVARIANCE
 from ltood.detectors.training import Training, need
@@ -165,58 +164,3 @@ def standardisation(values: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean of each column, and the factor that gives it deviation 1; a constant column's is 0."""
     deviation = values.std(0)
     return values.mean(0), torch.where(deviation > 1e-9, 1 / deviation, 0)
-
-
-def can_be_left_out(statistics: ClassStatistics) -> Tensor:
-    """Return a mask of the images whose class has another image."""
-    return statistics.counts[statistics.index] > 1
-
-
-def left_out(
-    statistics: ClassStatistics, whiten: Tensor, centres: Tensor, rows: Tensor | None = None, with_cosines: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Return each training image's least distance and largest cosine to a class mean, by a fit to the other images.
-
-    With few images for the width, a fitted image scores far lower than a new one, and all alike. Leaving out an image
-    with the whitened residual `r` moves its class's mean by `-r / (n - 1)`, and by Sherman and Morrison's formula it
-    turns the inner product `a.b` into `a.b + gain (r.a) (r.b)`.
-
-    `rows` chooses the images, all by default. The cosines are 0 unless they are asked for.
-    """
-    origin = centres.mean(0)
-    means = centres - origin
-    rows = torch.arange(len(statistics.index), device=means.device) if rows is None else rows
-    step = rows_at_once(len(means))
-    squares = torch.cat([(block @ block.T).diagonal() for block in means.split(step)])
-    # Made beforehand: small results that outlive each chunk's large matrices would keep their memory from being reused.
-    distances, cosines = centres.new_zeros(2, len(rows))
-    for places, products in _with_products(statistics.index[rows], means, step):
-        own = statistics.index[rows[places], None]
-        x = statistics.mapped(statistics.features[rows[places]]) @ whiten - origin
-        r = x - means[own[:, 0]]
-        r_r = r.square().sum(1, keepdim=True)
-        r_x = (r * x).sum(1, keepdim=True)
-        shift = 1 / (statistics.counts[own] - 1).clamp(min=1).double()
-        gain = 1 / (statistics.freedom / (1 + shift) - r_r)
-
-        x_mean = x @ means.T
-        r_mean = x_mean - products
-        mean_mean = squares.expand_as(r_mean).scatter_add(1, own, shift * (shift * r_r - 2 * r_mean.gather(1, own)))
-        x_mean.scatter_add_(1, own, -shift * r_x)
-        r_mean.scatter_add_(1, own, -shift * r_r)
-
-        x_x = x.square().sum(1, keepdim=True) + gain * r_x.square()
-        mean_mean += r_mean.square().mul_(gain)
-        x_mean += r_mean.mul_(gain * r_x)
-        distances[places] = x_mean.mul(-2).add_(x_x).add_(mean_mean).amin(1)
-        if with_cosines:
-            cosines[places] = x_mean.div_(mean_mean.mul_(x_x).clamp_(min=1e-30).sqrt_()).amax(1)
-    return distances, cosines
-
-
-def _with_products(index: Tensor, means: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield up to `step` places in `index` at a time, with the inner products of their classes' means and all means."""
-    for first in range(0, len(means), step):
-        products = means[first : first + step] @ means.T
-        for places in ((index >= first) & (index < first + step)).nonzero()[:, 0].split(step):
-            yield places, products[index[places] - first]
