@@ -130,7 +130,9 @@ class OODEvaluation(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_due = False
         if isinstance(pl_module, Learner):
+            pl_module.complete()
             pl_module.finished_classifier()
+            self.model = self._classifier_of(pl_module)  # which may be another by now
             self.splits = self._splits_of(trainer, pl_module)  # which may have gained their folds
         else:
             self.model.provenance = self._provenance(trainer, pl_module)

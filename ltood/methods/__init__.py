@@ -9,6 +9,7 @@ from ltood.models.heads import LinearHead, register_head
 
 # isort: split
 # The methods come last, as some import the names above from here.
+from ltood.methods.adapt import Adapt
 from ltood.methods.baselines.adaptod import AdaptOD
 from ltood.methods.baselines.bcl import BCL
 from ltood.methods.baselines.cocl import COCL
@@ -36,6 +37,7 @@ __all__ = [
     "PASCL",
     "PATT",
     "PCERM",
+    "Adapt",
     "AdaptOD",
     "Augment",
     "Batch",

@@ -27,7 +27,7 @@ from ltood.methods.engine.trainer_settings import require_float32_weights
 from ltood.models.backbones import Arguments, canonical_name, stock_preprocessing
 from ltood.models.classifier import Architecture, Classifier, Output, request_of
 from ltood.models.heads import HEADS
-from ltood.provenance import Progress
+from ltood.provenance import Probe, Progress
 from ltood.runtime.inference import true_float32
 
 
@@ -43,7 +43,7 @@ class Learner(LightningModule):
     # A release that changes what a method trains or predicts raises this, so that its runs are no seeds of earlier
     # ones. A checkpoint brings its own, and the method then does what it did in that release.
     revision = 1
-    probe: dict[str, float] | None = None  # the arguments of `fit_probe`, if that fits the head
+    probe: Probe | None = None  # how the head is fitted, if that is done on a fixed backbone
 
     classifier: Classifier
     splits: Splits
@@ -148,6 +148,15 @@ class Learner(LightningModule):
         """Refuse a Trainer that this cannot be fitted with."""
         require_float32_weights(trainer)
 
+    def before_steps(self) -> None:
+        """Do what needs the devices and decides what the loaders serve."""
+
+    def complete(self) -> None:
+        """Do what is left after the last step, before the model is saved and evaluated. It may be called again."""
+
+    def on_train_end(self) -> None:
+        self.complete()
+
     def feed(self) -> Feed:
         """Return what the loaders are to serve."""
         return Feed(self.splits)
@@ -162,6 +171,7 @@ class Learner(LightningModule):
         if stage == "fit":
             self.check_trainer(self.trainer, data.batch_size)
             self.prepare(data)
+            self.before_steps()
         else:
             require_float32_weights(self.trainer)
             self._meet_to_measure(data)
