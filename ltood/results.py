@@ -51,6 +51,9 @@ class OperatingPoint(TypedDict):
     id_rejected: dict[str, float | None]  # all, many, medium, few
     worst_classes: list[RejectedClass]  # the most often rejected first
     ood_recall: OODRecall
+    error: NotRequired[float | None]  # the wrongly classified among the accepted known images
+    estimated_recall: NotRequired[float | None]  # of `ood_val`, or of classes that were left out
+    max_error: NotRequired[float]  # the budget that it was set by, if it was
 
 
 class Trial(TypedDict):
@@ -162,6 +165,7 @@ class Results(TypedDict):
     skipped: dict[str, str]
     failed: NotRequired[dict[str, str]]  # the detectors that crashed, with the cause; they are not `skipped`
     warnings: list[str]
+    suspects: NotRequired[dict[str, int]]  # how many rows `suspects.csv` has: `listed`, and of those `sure`
     data: DataRecord
     geometry: dict[str, Any] | None  # None if the diagnostics failed
     history: list[dict[str, float]]

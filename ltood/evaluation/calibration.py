@@ -10,7 +10,7 @@ from ltood.evaluation.crossval import ROWS, Answers, answers_from, out_of_fold
 from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer
 from ltood.features.bank import MADE_UP, Bank
 from ltood.features.embedded import Embedded
-from ltood.metrics.thresholds import calibration_half
+from ltood.metrics.thresholds import Answered, calibration_half
 from ltood.models.classifier import Output
 from ltood.results import HeldOut, TestedOn
 
@@ -31,6 +31,7 @@ class Calibration:
         sets_threshold: A mask of `held`: the images that set the thresholds.
         rated: A mask of `tested`: the images that give the rejection rates.
         answers: What the model says of each image of `tested`, if it has logits.
+        held_answers: The same for `held`.
         from_folds: The scores that the folds' models gave, by detector and then by the set's key.
         problems: What stopped a detector in the folds.
     """
@@ -42,12 +43,18 @@ class Calibration:
     tested: Embedded
     rated: np.ndarray
     answers: Answers | None
+    held_answers: Answers | None
     from_folds: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     problems: Problems = field(default_factory=dict)
 
     @property
     def predicted(self) -> np.ndarray | None:
         return None if self.answers is None else self.answers.labels
+
+    def answered(self) -> Answered:
+        """Return the classes of the known images, and what the model took them for."""
+        held = None if self.held_answers is None else self.held_answers.labels[self.sets_threshold]
+        return Answered(self.held.labels[self.sets_threshold], held, self.predicted, self.tested.digests)
 
     def scores(self, scorer: Scorer, label: str, detector: Detector, key: str, embedded: Embedded) -> np.ndarray:
         """Return a detector's scores of a set, on the scale of the known images that they are compared with."""
@@ -78,17 +85,17 @@ def calibrate(bank: Bank, scorer: Scorer, configs: dict[str, DetectorConfig]) ->
         on = "cross-validation"
         held, answers, from_folds = out_of_fold(bank, scorer, configs, _compared_with_folds(bank), problems)
     elif bank.test:
-        half = calibration_half(bank.test.labels)
-        return Calibration("half of test", bank.test, half, "test", bank.test, ~half, answers_for(bank.test))
+        half, answers = calibration_half(bank.test.labels), answers_for(bank.test)
+        return Calibration("half of test", bank.test, half, "test", bank.test, ~half, answers, answers)
     else:
         raise InputError(NOTHING_HELD_OUT)
     everything = np.ones(len(held), dtype=bool)
     if bank.test:
-        rated = np.ones(len(bank.test), dtype=bool)
-        return Calibration(on, held, everything, "test", bank.test, rated, answers_for(bank.test), from_folds, problems)
+        rated, of_test = np.ones(len(bank.test), dtype=bool), answers_for(bank.test)
+        return Calibration(on, held, everything, "test", bank.test, rated, of_test, answers, from_folds, problems)
     if on != "val" and bank.is_own_train:
         _require_most_classes(bank, held)
-    return Calibration(on, held, everything, on, held, everything, answers, from_folds, problems)
+    return Calibration(on, held, everything, on, held, everything, answers, answers, from_folds, problems)
 
 
 def _compared_with_folds(bank: Bank) -> dict[str, Embedded]:

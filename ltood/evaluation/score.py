@@ -12,14 +12,14 @@ from ltood.detectors import DEFAULT, Detector, NotApplicable, parse_detectors
 from ltood.detectors.storage import detector_bytes
 from ltood.errors import InputError, RunError, require
 from ltood.evaluation.calibration import Calibration, calibrate, predictions
-from ltood.evaluation.crossval import HELD, classes_left_out
+from ltood.evaluation.crossval import HELD, LeftOut, as_if_unknown, balanced_auroc, classes_left_out
 from ltood.evaluation.default_detector import Evidence, evidence_on_folds, evidence_on_ood_val
 from ltood.evaluation.scorer import DetectorConfig, Problems, Scorer, caught, cause_of
 from ltood.features.bank import MADE_UP, Bank
 from ltood.features.embedded import Embedded
 from ltood.metrics.by_detector import aurc, detector_metrics
 from ltood.metrics.metrics import auroc
-from ltood.metrics.thresholds import Scores, most_keep, require_keep, require_supported_keep
+from ltood.metrics.thresholds import Answered, Scores, most_keep, require_keep, require_supported_keep
 from ltood.results import DetectorResults, Tuning
 from ltood.runtime.progress import progress
 
@@ -86,11 +86,11 @@ def score(
     options: ScoringOptions,
     scorer: Scorer,
     keep: float | None = None,
-    groups: dict[str, np.ndarray] | None = None,
+    like: Scores | None = None,
 ) -> Scoring:
     """Fit and measure every detector. One that does not apply, or that crashes, costs the others nothing.
 
-    `keep` and the shot `groups` are those of a run which is being extended.
+    A run that is being extended gives its `keep`, and scores `like` which the new ones are grouped and weighted.
     """
     require(not options.tune or (bank.val and bank.ood_val), NO_TUNING_DATA)
     configs = options.detectors
@@ -98,7 +98,8 @@ def score(
     keep = keep or options.keep_for(int(calibration.sets_threshold.sum()))
     problems: Problems = {}
     left_out = {} if bank.ood_val else classes_left_out(bank, scorer, configs, problems)
-    measuring = _Measuring(bank, scorer, calibration, options.tune, keep, groups or {})
+    groups, answered = (like.groups, like.answered) if like else ({}, calibration.answered())
+    measuring = _Measuring(bank, scorer, calibration, options.tune, keep, groups, answered)
     scored: dict[str, Scored] = {}
     for label, config in (bar := progress(configs.items(), "Detectors", unit="detector")):
         bar.set_postfix_str(label, refresh=False)
@@ -134,9 +135,10 @@ class _Measuring:
     tune: bool
     keep: float
     groups: dict[str, np.ndarray]
+    answered: Answered | None
 
-    def measure(self, label: str, config: DetectorConfig, left_out: np.ndarray | None) -> Scored:
-        """Fit one detector, and work out its figures. `left_out` are its AUROCs on classes that were left out."""
+    def measure(self, label: str, config: DetectorConfig, left_out: list[LeftOut] | None) -> Scored:
+        """Fit one detector, and work out its figures. `left_out` are its scores with classes left out."""
         bank, scorer, calibration = self.bank, self.scorer, self.calibration
         tuning: Tuning | None = scorer.tune(config, bank.val, bank.ood_val) if self.tune and bank.val else None
         start = time.perf_counter()
@@ -155,17 +157,20 @@ class _Measuring:
             rated=calibration.rated,
             counts=bank.counts,
             groups=self.groups,
+            answered=self.answered,
             shifted=np.concatenate([[], *(scores_of(f"shifted_{name}", one) for name, one in bank.shifted.items())]),
         )
         seconds = time.perf_counter() - start
         evidence = None
-        if calibration.on != "half of test" and (bank.ood_val or left_out is not None):
+        if calibration.on != "half of test" and (bank.ood_val or left_out):
             far = auroc(scores.calibration, scores_of(MADE_UP, bank.made_up)) if bank.made_up else None
             outliers = [scores_of(f"ood_val_{name}", one)[one.labels < 0] for name, one in bank.ood_val.items()]
             if left_out is None:
                 evidence = evidence_on_ood_val(scores.calibration, outliers, far)
+                scores.stand_ins = np.concatenate(outliers)
             else:
-                evidence = evidence_on_folds(left_out, far)
+                evidence = evidence_on_folds(np.array([balanced_auroc(*turn) for turn in left_out]), far)
+                scores.stand_ins = as_if_unknown(left_out, held, calibration.held.labels)
         is_right = None if calibration.predicted is None else calibration.predicted == scores.labels
         record: Any = {
             "name": detector.name,

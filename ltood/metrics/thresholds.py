@@ -1,12 +1,16 @@
 """Accept or reject: a threshold from held-out ID images, and the rates that it gives."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ltood.data.splitting.longtail import shot_groups
-from ltood.errors import require
+from ltood.errors import InputError, require
+from ltood.metrics.budget import threshold_for_error
 from ltood.results import OperatingPoint, RejectedClass
 
 WORST_CLASSES = 5
@@ -35,27 +39,51 @@ def require_supported_keep(keep: float, count: int) -> None:
     )
 
 
-def threshold_for(held_out: np.ndarray, keep: float) -> float:
-    """Return the score above which an image is rejected.
+class PValues(NamedTuple):
+    """A step function from a score to the chance that a known image scores at least as high.
 
-    Of n held-out scores it is the ceil((n + 1) keep)-th smallest, so that a new ID image is kept with
-    at least that chance. With too few images for that, it is their largest.
+    Attributes:
+        knots: The held-out scores, in order.
+        steps: One more: the p-value of a score that has so many knots below it.
 
-    >>> threshold_for(np.arange(1.0, 40), keep=95)
+    >>> PValues.from_held_out(np.array([1.0, 2, 3])).of(np.array([0.0, 3, 9])).tolist()
+    [1.0, 0.5, 0.25]
+    >>> PValues.from_held_out(np.arange(1.0, 40)).threshold(keep=95)
     38.0
     """
-    require_keep(keep)
-    return float(np.sort(held_out)[min(math.ceil(round((len(held_out) + 1) * keep / 100, 9)), len(held_out)) - 1])
+
+    knots: np.ndarray
+    steps: np.ndarray
+
+    @classmethod
+    def from_held_out(cls, scores: np.ndarray, weightings: Iterable[np.ndarray] = ()) -> "PValues":
+        """Return the largest of the conformal p-values: that of all images alike, and that of each weighting.
+
+        A new image counts as one more held-out one, of the weight that such an image has on average. Beyond a
+        weighting's highest score its few images can tell no more, and the others decide.
+        """
+        order = np.argsort(scores)
+        steps = np.arange(len(scores) + 1, 0, -1) / (len(scores) + 1)
+        for weights in weightings:
+            new = np.square(weights).sum() / weights.sum()
+            above = np.append(np.cumsum(weights[order][::-1])[::-1], 0)
+            steps = np.maximum(steps, np.where(above > 0, (above + new) / (above[0] + new), 0))
+        return cls(scores[order], steps)
+
+    def of(self, scores: np.ndarray) -> np.ndarray:
+        return self.steps[np.searchsorted(self.knots, scores, "left")]
+
+    def threshold(self, keep: float) -> float:
+        """Return the score above which the p-value is at most `1 - keep / 100`, or else the highest held-out one."""
+        require_keep(keep)
+        return float(self.knots[np.sum(self.steps[:-1] > 1 - keep / 100 + 1e-12) - 1])
 
 
-def p_values(sorted_held_out: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Return `(1 + held-out scores that are at least as high) / (n + 1)`. It is at most p with chance p.
-
-    >>> p_values(np.array([1.0, 2, 3]), np.array([0.0, 3, 9])).tolist()
-    [1.0, 0.5, 0.25]
-    """
-    count = len(sorted_held_out)
-    return (1 + count - np.searchsorted(sorted_held_out, scores, "left")) / (count + 1)
+def fair_weightings(labels: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield weights of the held-out images for which a threshold must hold: every class alike, and the rare alone."""
+    yield (balanced := 1 / np.bincount(labels)[labels])
+    if (is_rare := groups["few"][labels]).any():
+        yield balanced * is_rare
 
 
 def calibration_half(labels: np.ndarray) -> np.ndarray:
@@ -68,6 +96,15 @@ def calibration_half(labels: np.ndarray) -> np.ndarray:
 def group_names(groups: dict[str, np.ndarray]) -> list[str]:
     """Return the name of each class's group, from the groups' masks."""
     return np.select(list(groups.values()), list(groups), "").tolist()
+
+
+class Answered(NamedTuple):
+    """The known images behind a run's scores. Formats 1 and 2 did not keep this."""
+
+    held_labels: np.ndarray  # of the images that set the thresholds
+    held_predicted: np.ndarray | None  # None without logits, like the next
+    test_predicted: np.ndarray | None
+    test_identities: np.ndarray
 
 
 @dataclass
@@ -83,6 +120,8 @@ class Scores:
     counts: np.ndarray
     groups: dict[str, np.ndarray] = field(default_factory=dict)  # many, medium and few; by default from `counts`
     shifted: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of all the sets of shifted known images
+    answered: Answered | None = None  # without it, every held-out image counts alike
+    stand_ins: np.ndarray = field(default_factory=lambda: np.zeros(0))  # for unknown images, where there is no OOD set
 
     def __post_init__(self) -> None:
         self.groups = self.groups or shot_groups(self.counts)
@@ -109,8 +148,30 @@ class Scores:
         by_class = [row for row in self.rejected_by_class(threshold) if row["rejected"]]
         return sorted(by_class, key=lambda row: (-row["rejected"], -row["images"]))[:WORST_CLASSES]
 
+    @cached_property
+    def p_values(self) -> PValues:
+        weightings = fair_weightings(self.answered.held_labels, self.groups) if self.answered else ()
+        return PValues.from_held_out(self.calibration, weightings)
+
     def operating_point(self, keep: float) -> OperatingPoint:
-        value = threshold_for(self.calibration, keep)
+        """Return the threshold that keeps so many percent of the known images, of rare classes too."""
+        return self._point_at(self.p_values.threshold(keep), keep)
+
+    def point_within_budget(self, max_error: float, keep: float) -> OperatingPoint:
+        """Return the loosest threshold that keeps an error budget, and is no looser than that of `keep`."""
+        answered = self.answered
+        if answered is None or answered.held_predicted is None:
+            raise InputError(
+                "max_error needs the held-out images' classes, which this run has not kept. Evaluate it again."
+            )
+        is_wrong, loosest = answered.held_predicted != answered.held_labels, self.p_values.threshold(keep)
+        value = threshold_for_error(self.calibration, answered.held_labels, is_wrong, max_error, loosest)
+        point = self._point_at(
+            value, keep if value == loosest else round(100 * float(np.mean(self.calibration <= value)), 1)
+        )
+        return {**point, "max_error": max_error}
+
+    def _point_at(self, value: float, keep: float) -> OperatingPoint:
         rejected, labels = self.test[self.rated] > value, self.labels[self.rated]
         groups = {"all": np.ones(len(labels), bool)} | {k: v[labels] for k, v in self.groups.items()}
         recall = {name: 100 * float(np.mean(scores > value)) for name, scores in self.outliers().items()}
@@ -120,4 +181,12 @@ class Scores:
             "id_rejected": {k: 100 * float(rejected[m].mean()) if m.any() else None for k, m in groups.items()},
             "worst_classes": self.worst_classes(value),
             "ood_recall": {"mean": float(np.mean(list(recall.values()))) if recall else None, "sets": recall},
+            "error": self._error_among_accepted(value),
+            "estimated_recall": 100 * float(np.mean(self.stand_ins > value)) if len(self.stand_ins) else None,
         }
+
+    def _error_among_accepted(self, threshold: float) -> float | None:
+        accepted = self.rated & (self.test <= threshold)
+        if self.answered is None or self.answered.test_predicted is None or not accepted.any():
+            return None
+        return 100 * float(np.mean((self.answered.test_predicted != self.labels)[accepted]))

@@ -284,7 +284,7 @@ class Extension:
         tune = first["tuned"] if self.additions.tune is None else self.additions.tune
         try:
             options = ScoringOptions(self.additions.detectors, tune)
-            scoring = score(bank, options, scorer, first["threshold"]["keep"], old.groups)
+            scoring = score(bank, options, scorer, first["threshold"]["keep"], like=old)
         except InputError as error:
             raise InputError(f"{self.folder}: {error}") from error
         calibration = scoring.calibration

@@ -13,7 +13,7 @@ import yaml
 from ltood import files
 from ltood.data.splitting.longtail import GROUPS
 from ltood.errors import InputError, require
-from ltood.metrics.thresholds import Scores
+from ltood.metrics.thresholds import Answered, Scores
 from ltood.results import FORMAT, Results
 from ltood.run import migrations
 from ltood.settings import Settings
@@ -31,6 +31,7 @@ class RunFolder:
         self.images_file = self.path / "images.parquet"
         self.scores_file = self.path / "scores.npz"
         self.mistakes_file = self.path / "mistakes.json"
+        self.suspects_file = self.path / "suspects.csv"
         self.results_file = self.path / "results.json"
         self.report_file = self.path / "report.html"
         self.lock_file = self.path / ".lock"
@@ -47,7 +48,8 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """Return the files and folders that a run writes besides its config."""
         stored = [self.results_file, self.model_file, self.last_checkpoint, self.bank_file, self.images_file]
-        return [*stored, self.scores_file, self.report_file, self.detector_file("").parent, self.split_file("").parent]
+        stored += [self.scores_file, self.suspects_file, self.report_file]
+        return [*stored, self.detector_file("").parent, self.split_file("").parent]
 
     @property
     def is_finished(self) -> bool:
@@ -105,6 +107,8 @@ class RunFolder:
         groups = {group: np.array(results["data"]["shot_groups"]) == group for group in GROUPS}
         try:
             with np.load(self.scores_file, allow_pickle=False) as stored:
+                parts = [stored.get(f"answered/{name}") for name in Answered._fields]
+                answered = None if parts[0] is None else Answered(*parts)
                 return {
                     label: Scores(
                         test=stored[f"scores/{label}/test"],
@@ -116,6 +120,8 @@ class RunFolder:
                         counts=np.array(results["data"]["class_counts"]),
                         groups=groups,
                         shifted=stored.get(f"scores/{label}/shifted", np.zeros(0)),
+                        answered=answered,
+                        stand_ins=stored.get(f"scores/{label}/stand_ins", np.zeros(0)),
                     )
                     for label, record in results["detectors"].items()
                 }
@@ -126,7 +132,10 @@ class RunFolder:
         first = next(iter(by_detector.values()))
         arrays: dict[str, Any] = {"labels/test": first.labels, "labels/rated": first.rated}
         arrays |= {f"labels/ood/{name}": labels for name, labels in first.ood_labels.items()}
+        answered = first.answered._asdict() if first.answered else {}
+        arrays |= {f"answered/{name}": values for name, values in answered.items() if values is not None}
         for label, scores in by_detector.items():
+            arrays |= {f"scores/{label}/stand_ins": scores.stand_ins} if len(scores.stand_ins) else {}
             arrays |= {f"scores/{label}/test": scores.test, f"scores/{label}/calibration": scores.calibration}
             arrays |= {f"scores/{label}/shifted": scores.shifted} if len(scores.shifted) else {}
             arrays |= {f"scores/{label}/ood/{name}": values for name, values in scores.ood.items()}
@@ -135,7 +144,7 @@ class RunFolder:
         vars(self).pop("scores", None)
 
     def read_mistakes(self) -> dict[str, Any] | None:
-        """Return thumbnails of the default detector's worst mistakes, unless making them failed."""
+        """Return thumbnails of the worst mistakes and of the suspects, unless making them failed."""
         return _read_json(self.mistakes_file) if self.mistakes_file.exists() else None
 
     def write_mistakes(self, mistakes: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import ltood
 from ltood.data.splitting.longtail import shot_groups
 from ltood.metrics import bootstrap, metrics
 from ltood.metrics.by_detector import detector_metrics
-from ltood.metrics.thresholds import Scores, threshold_for
+from ltood.metrics.thresholds import PValues, Scores
 from ltood.results import les
 
 ID, OOD = np.arange(1000) / 1000, 0.2003 + 1.3 * np.sqrt(np.arange(200) / 200)
@@ -76,7 +76,9 @@ def test_les():
 
 def test_a_threshold_keeps_its_share_of_new_images_on_average():
     rng = np.random.default_rng(0)
-    kept = [threshold_for(rng.random(39), 95) for _ in range(4000)]  # for uniform scores, the share kept
+    kept = [
+        PValues.from_held_out(rng.random(39)).threshold(95) for _ in range(4000)
+    ]  # for uniform scores, the share kept
     assert np.mean(kept) == pytest.approx(0.95, abs=0.003)
 
 
