@@ -1,10 +1,11 @@
 """Writing that leaves either the old file or the whole new one, whenever the process dies and whoever else writes."""
 
+import csv
 import fcntl
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -59,6 +60,20 @@ def write(path: Path, content: bytes | str) -> None:
     """Write a whole file through `atomic`. Text is written as UTF-8."""
     with atomic(path) as file:
         file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+
+
+def for_csv(text: str) -> str:
+    """Put a quote before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+@contextmanager
+def csv_writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[..., None]]:
+    """Write a table through `atomic`, with a function that takes one row's cells. Their text stays text."""
+    with atomic(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        yield lambda *cells: writer.writerow([for_csv(cell) if isinstance(cell, str) else cell for cell in cells])
 
 
 def require_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:

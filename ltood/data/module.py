@@ -59,6 +59,7 @@ class LongTailData(LightningDataModule):
         optional: list[str] | None = None,
         shifted: dict[str, SourceConfig] | None = None,
         on_device: bool | None = None,
+        exclude: str | None = None,
     ) -> None:
         """Where the images are. A source is a folder, a table, a list, Parquet, a .npy or a standard set's name.
 
@@ -79,6 +80,7 @@ class LongTailData(LightningDataModule):
             optional: Paths that need not exist. A set that has one of them as its source is then done without.
             shifted: Labelled images of the known classes that look different, by name. They should be accepted.
             on_device: Keep large training images in each device's memory if they fit, and crop them there.
+            exclude: A file that names training images to leave out, such as some rows of a run's `suspects.csv`.
         """
         super().__init__()
         require(batch_size >= 2, f"data.batch_size must be at least 2, not {batch_size}")
@@ -86,7 +88,7 @@ class LongTailData(LightningDataModule):
         require((workers or 0) >= 0 and cache_gb >= 0, "data.workers and data.cache_gb cannot be negative")
         given = {"train": train, "val": val, "test": test, "aux": aux, "ood": ood or {}, "ood_val": ood_val or {}}
         given["shifted"] = shifted or {}
-        self.sources = Sources(Path(root).expanduser(), given, imbalance, name, optional or [])
+        self.sources = Sources(Path(root).expanduser(), given, imbalance, name, optional or [], exclude)
         self.batch_size = batch_size
         self.workers = workers
         self.cache_gb = cache_gb
@@ -96,7 +98,12 @@ class LongTailData(LightningDataModule):
     def arguments(self) -> dict[str, Any]:
         """Return the arguments that make this data again."""
         sources = self.sources
-        listing = {"root": sources.root, "imbalance": sources.imbalance, "name": sources.name}
+        listing = {
+            "root": sources.root,
+            "imbalance": sources.imbalance,
+            "name": sources.name,
+            "exclude": sources.exclude,
+        }
         loading = {"batch_size": self.batch_size, "workers": self.workers, "cache_gb": self.cache_gb}
         return {**sources.given, **listing, **loading, "optional": sources.optional, "on_device": self.on_device}
 

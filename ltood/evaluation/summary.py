@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ltood.evaluation.calibration import Calibration, predictions
 from ltood.evaluation.mistakes import worst_mistakes
 from ltood.evaluation.score import USUAL_KEEP, Scoring, ScoringOptions, score
 from ltood.evaluation.scorer import Scorer
+from ltood.evaluation.suspects import Suspect, find_suspects, shown
 from ltood.features.bank import Bank, data_id
 from ltood.features.embedded import Embedded
 from ltood.metrics import metrics
@@ -27,6 +28,7 @@ from ltood.provenance import Cost
 from ltood.results import FORMAT, Best, DataRecord, DetectorResults, Results, les
 from ltood.settings import recipe_of
 
+T = TypeVar("T")
 UNKNOWN_COST: Cost = {"train_seconds": None, "devices": None, "device_name": None}
 _MANY_COPIES = 0.1  # of a set
 
@@ -38,6 +40,7 @@ class Evaluation:
     results: Results
     scoring: Scoring
     mistakes: dict[str, Any] | None
+    suspects: list[Suspect] | None
 
 
 def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer) -> Evaluation:
@@ -55,7 +58,7 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
     accuracy = _accuracy(bank, calibration.predicted, calibration.tested)
     warnings = _warnings(bank, calibration, accuracy["all"], options)
 
-    def diagnostic(what: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+    def diagnostic(what: str, compute: Callable[[], T]) -> T | None:
         try:
             return compute()
         except Exception as error:  # whatever it is, it must cost no result
@@ -103,10 +106,15 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
         alone = calibration.tested.outputs.get("voted", calibration.tested.outputs["logits"]).argmax(1).numpy()
         results["accuracy_without_mirror"] = _accuracy(bank, alone, calibration.tested)
     scores, threshold = scoring.scored[default].scores, records[default]["threshold"]["value"]
-    mistakes = diagnostic(
-        "The mistakes' thumbnails", lambda: worst_mistakes(bank, calibration.tested, default, scores, threshold)
-    )
-    return Evaluation(results, scoring, mistakes)
+    suspects = diagnostic("The list of suspect images", lambda: find_suspects(bank))
+    if suspects is not None:
+        results["suspects"] = {"listed": len(suspects), "sure": sum(one.is_sure for one in suspects)}
+
+    def thumbnails() -> dict[str, Any]:
+        pictures = shown(suspects, bank.train.images) if suspects and bank.train.images else []
+        return worst_mistakes(bank, calibration.tested, default, scores, threshold) | {"suspects": pictures}
+
+    return Evaluation(results, scoring, diagnostic("The mistakes' thumbnails", thumbnails), suspects)
 
 
 def _mean_aurocs(records: dict[str, DetectorResults]) -> dict[str, float]:

@@ -11,6 +11,7 @@ import numpy as np
 from ltood.data.classes.numbering import Numbering, require_labels
 from ltood.data.duplicates.checks import identified
 from ltood.data.duplicates.roles import MOST_COPIES, option_of, without_copies
+from ltood.data.excluding import without_listed
 from ltood.data.images import ImageSet
 from ltood.data.preprocessing import Preprocessing
 from ltood.data.sources.settings import question
@@ -56,6 +57,7 @@ class Sources:
 
     Attributes:
         given: The source of each role. `ood`, `ood_val` and `shifted` map names to sources.
+        exclude: A file that lists training images to leave out.
         seconds: How long each source took to read, by its option.
     """
 
@@ -64,6 +66,7 @@ class Sources:
     imbalance: float | None = None
     name: str | None = None
     optional: list[str] = field(default_factory=list)
+    exclude: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     _opened: dict[str, ImageSet] = field(default_factory=dict)
 
@@ -93,8 +96,9 @@ class Sources:
         return replace(images, keeps_id=False)
 
     def training_source(self) -> ImageSet:
-        """Read all of `train`, in its own numbering."""
-        return self.labelled(self.present["train"], "train")
+        """Read all of `train` that is not excluded, in its own numbering."""
+        images = self.labelled(self.present["train"], "train")
+        return without_listed(images, self.root / Path(self.exclude).expanduser()) if self.exclude else images
 
     def outliers(self, source: object, option: str, numbering: Numbering | None) -> ImageSet:
         """Read a set without its labels. Only SC-OOD's stay, in `numbering`; with none, those images are dropped."""
@@ -129,7 +133,7 @@ def aux_digests(digests: bytes | None) -> dict[str, np.ndarray]:
 def list_splits(sources: Sources, request: Request) -> Splits:
     """Return the sets with their classes matched and a missing `val` made, before any image is checked."""
     present = sources.present
-    source = sources.labelled(present["train"], "train")
+    source = sources.training_source()
     whole = _without_new_classes(source, request)
     given = {
         role: sources.labelled(present[role], role) for role in ("val", "test") if present[role] not in (None, LEFTOVER)

@@ -1,0 +1,93 @@
+"""The training images that a person should look at: wrong labels, junk, and near-duplicates under different labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ltood.data.images import ImageSet
+from ltood.data.splitting.series import Likeness
+from ltood.detectors.left_out import left_out
+from ltood.evaluation.mistakes import SIDE, thumbnail
+from ltood.features.bank import Bank
+from ltood.features.embedded import Embedded
+from ltood.features.label_noise import Metric, judge_labels
+
+WRONG, DOUBTFUL, STRAY_IMAGE = "probably the wrong label", "looks like another class", "unlike every class"
+ASSUMED_SHARE = 0.05  # of wrong labels, for the list: a person can pass over a false alarm, and cannot see a miss
+LEAST_CHANCE = 0.1
+FLAT = 8  # the most that the parts of a blank image differ by, in grey levels
+STRAY = 6.0  # median deviations of the log distance, which is four standard ones
+MOST_SHOWN = 48
+
+
+class Suspect(NamedTuple):
+    """A row of `suspects.csv`. `index` is the image's place in the training set."""
+
+    index: int  # type: ignore[assignment]
+    label: str
+    suggested: str
+    reason: str
+
+    @property
+    def is_sure(self) -> bool:
+        return self.reason not in (DOUBTFUL, STRAY_IMAGE)
+
+
+def find_suspects(bank: Bank) -> list[Suspect] | None:
+    """Return the suspects, the surest first, or None for a run that cannot tell.
+
+    A network that was trained in full has learnt its wrong labels, so only a fixed backbone's features show them.
+    """
+    train = bank.train
+    if not (bank.provenance.probe and bank.is_own_train and train.images):
+        return None
+    names = bank.classes or [str(label) for label in range(bank.num_classes)]
+    verdicts = judge_labels(train.backbone_output, torch.as_tensor(train.labels))
+    chances = verdicts.chance_wrong(max(verdicts.share, ASSUMED_SHARE)).numpy()
+    found = {index: ("", reason) for index, reason in _junk(train.images).items()}
+    for rows in Likeness(train.backbone_output.numpy(), train.labels).copies():
+        likeliest = rows[chances[rows].argmin()]
+        for index in rows[train.labels[rows] != train.labels[likeliest]].tolist():
+            reason = f"a near-duplicate of {train.name(likeliest)}, which has another label"
+            found.setdefault(index, (names[train.labels[likeliest]], reason))
+    for index in np.argsort(-chances, kind="stable")[: np.sum(chances >= LEAST_CHANCE)].tolist():
+        found.setdefault(index, (names[verdicts.rival[index]], DOUBTFUL if verdicts.trusted[index] else WRONG))
+    for index in _strays(train):
+        found.setdefault(index, ("", STRAY_IMAGE))
+    return [Suspect(index, names[train.labels[index]], *rest) for index, rest in found.items()]
+
+
+def _junk(images: ImageSet) -> dict[int, str]:
+    """Return the images that are blank or mere noise, with the reason. If most are, that is what the data is like."""
+
+    def fault(row: int) -> str | None:
+        image = images.store.open(row, SIDE, images.bits)
+        if np.ptp(np.asarray(image.resize((32, 32), Image.Resampling.BOX)), axis=(0, 1)).max() <= FLAT:
+            return "a blank image"
+        grey = np.asarray(image.convert("L").crop((0, 0, *(min(side, 256) for side in image.size))), dtype=np.float32)
+        # In noise, neighbouring pixels differ as much as any two do, which is by twice the variance.
+        is_noise = all(np.square(np.diff(grey, axis=axis)).sum() > 1.6 * grey.var() * grey.size for axis in (0, 1))
+        return "nothing but noise" if is_noise and grey.std() > FLAT else None
+
+    found = {index: reason for index, reason in enumerate(images.each(fault, "Looking for junk in")) if reason}
+    return found if len(found) <= len(images) / 2 else {}
+
+
+def _strays(train: Embedded) -> list[int]:
+    """Return the images that lie far from every class, the farthest first, each judged by a fit to the others."""
+    statistics, whiten = Metric.of(train.backbone_output, torch.as_tensor(train.labels))
+    sizes = statistics.counts[statistics.index]
+    distances, _ = left_out(statistics, whiten, statistics.means @ whiten)
+    logs = (distances * (sizes - 1) / sizes).clamp(min=1e-3).log().numpy()  # a small class's mean is itself astray
+    excess = logs - np.median(logs) - STRAY * np.median(np.abs(logs - np.median(logs)))
+    return np.argsort(-excess, kind="stable")[: np.sum(excess > 0)].tolist()
+
+
+def shown(suspects: list[Suspect], images: ImageSet) -> list[dict[str, Any]]:
+    """Return the first suspects with their thumbnails, so that a report needs no data."""
+    return [
+        one._asdict() | {"file": images.name(one.index), "png": thumbnail(images.open(one.index, SIDE))}
+        for one in suspects[:MOST_SHOWN]
+    ]
