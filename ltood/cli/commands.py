@@ -69,6 +69,7 @@ def predict(args: list[str]) -> int:
     options = parser_of(ltood.predict).parse_intermixed_args(args)
     tally = ltood.predict(**vars(options))
     print(f"\n{options.output}: {tally.accepted} accepted, {tally.rejected} rejected, {tally.unreadable} unreadable.")
+    print(tally.drift["sentence"])
     if "page" in options:
         print(f"Rejected images: {options.page}")
     return 1 if tally.unreadable else 0

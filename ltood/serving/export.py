@@ -1,48 +1,79 @@
 """A run's model, detector and threshold as one file that needs no ltood."""
 
+import copy
 import io
 import json
 import logging
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from ltood import files
-from ltood.data.synthetic import made_up_images
 from ltood.detectors import ImageDetector
 from ltood.errors import InputError, require
-from ltood.runtime.inference import evaluating
-from ltood.serving.openset import Decision, OpenSetClassifier
+from ltood.models import int8
+from ltood.serving import resizing
+from ltood.serving.export_check import Runner, checked_gap
 from ltood.serving.predictor import Predictor
 
 METADATA_KEY = "ltood"
-BATCH_SIZES = (1, 3, 8)  # the file is tried at each, and traced at none of them
-TOLERANCE = 0.005  # of a score, as a share of the spread of the known images' scores
+OUTPUTS = ("label", "score", "accepted", "confidence", "p_value")
 MAX_ONNX_BYTES = 2**31 - 2**24  # a protocol buffer cannot pass 2 GB
 
-Runner = Callable[[np.ndarray], list[np.ndarray]]
+
+def takes_any_size(predictor: Predictor) -> bool:
+    """Return whether the model's resizing can go into the file."""
+    return predictor.model.preprocessing.interpolation in resizing.FILTERS
+
+
+class _InFloat32(TorchFunctionMode):
+    """Gives float32 wherever float64 is asked for, which many accelerators and runtimes lack."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> Any:
+        def narrowed(value: object) -> object:
+            return torch.float32 if value is torch.float64 else value
+
+        call: Any = Tensor.float if function is Tensor.double else function
+        return call(*map(narrowed, args), **{name: narrowed(value) for name, value in (kwargs or {}).items()})
 
 
 class _Exported(nn.Module):
-    """The module with a plain tuple as its output, since a program that loads the file does not know `Decision`."""
+    """The resizing and the module, with a plain tuple as the output: a program that loads it has no `Decision`."""
 
-    def __init__(self, module: OpenSetClassifier) -> None:
+    def __init__(self, predictor: Predictor, outputs: Sequence[str], keeps_int8: bool) -> None:
         super().__init__()
-        self.module = module
+        self.module = copy.deepcopy(predictor.module).float()
+        if not keeps_int8 and (model := self.module.classifier).int8:
+            int8.round_weights(model.backbone)
+            model.int8 = None
+        self.resizes = takes_any_size(predictor)
+        self.count = len(outputs)
+        self.knots, self.p_values = (nn.Buffer(torch.tensor(part).float()) for part in predictor.p_values)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.module(images))
+        model = self.module.classifier
+        with _InFloat32():
+            images = resizing.cropped(images, model.preprocessing) if self.resizes else images
+            output = model.look(images)
+            decision = self.module.decide(images, output)
+        if self.count == len(decision):
+            return tuple(decision)
+        below = (self.knots < decision.score[:, None]).sum(1)
+        return *decision, output.class_logits.softmax(1).amax(1), self.p_values[below]
 
 
-def write_model(predictor: Predictor, path: Path) -> float:
+def write_model(predictor: Predictor, path: Path, outputs: Sequence[str] = OUTPUTS[:3]) -> float:
     """Write `path`, an .onnx or a .pt2, if it answers as `predictor` does. Return the scores' largest gap."""
     kind = path.suffix.lower()
     others = "Choose another with --detector."
@@ -50,16 +81,19 @@ def write_model(predictor: Predictor, path: Path) -> float:
         not isinstance(predictor.detector, ImageDetector),
         f"{predictor.label} runs the network itself, with gradients or hooks, so it cannot be exported. {others}",
     )
-    size = predictor.model.preprocessing.size
-    example = torch.zeros(2, 3, size, size, dtype=torch.uint8)
-    metadata = json.dumps(_description(predictor))
+    size, free = predictor.model.preprocessing.size, (0, 2, 3) if takes_any_size(predictor) else (0,)
+    example = torch.zeros(2, 3, *((size + 5, size + 9) if len(free) > 1 else (size, size)), dtype=torch.uint8)
+    metadata = json.dumps(_description(predictor, outputs))
     try:
         with _quietly(), torch.no_grad():
-            program = torch.export.export(
-                _Exported(predictor.module).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-            )
-            content, run = (_as_onnx if kind == ".onnx" else _as_pt2)(program, metadata)
-            difference = _checked_gap(predictor, run)
+            module = _Exported(predictor, outputs, keeps_int8=kind == ".onnx").eval()
+            shapes = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
+            program = torch.export.export(module, (example,), dynamic_shapes=(shapes,))
+            if kind == ".onnx":
+                content, run = _as_onnx(program, metadata, outputs, free, module.module.classifier.int8)
+            else:
+                content, run = _as_pt2(program, metadata)
+            difference = checked_gap(predictor, run, len(free) > 1, in_float32=kind != ".onnx")
     except InputError:
         raise
     except Exception as error:  # the exporters raise many kinds
@@ -86,16 +120,19 @@ def is_exported(path: Path) -> bool:
     return False
 
 
-def _description(predictor: Predictor) -> dict[str, object]:
-    """Return what a program needs besides the graph, which itself subtracts the mean and divides by the std."""
+def _description(predictor: Predictor, outputs: Sequence[str]) -> dict[str, object]:
+    """Return what a program needs besides the graph, which itself resizes and normalises."""
+    sizes = "H, W), of any size" if takes_any_size(predictor) else "size, size), resized and cropped"
     return {
         "classes": predictor.classes,
         "preprocessing": asdict(predictor.model.preprocessing),
         "detector": predictor.label,
         "keep": predictor.operating_point["keep"],
+        "max_error": predictor.operating_point.get("max_error"),
         "threshold": predictor.operating_point["value"],
-        "input": "images: RGB, uint8 (N, 3, size, size), resized and cropped but not normalised",
-        "outputs": list(Decision._fields),
+        "input": f"images: RGB, uint8 (N, 3, {sizes}, not normalised",
+        "outputs": list(outputs),
+        "model": predictor.name,
         "model_id": predictor.results["model_id"],
     }
 
@@ -122,43 +159,35 @@ def _as_pt2(program: ExportedProgram, metadata: str) -> tuple[bytes, Runner]:
     return buffer.getvalue(), lambda images: [values.numpy() for values in loaded(torch.from_numpy(images))]
 
 
-def _as_onnx(program: ExportedProgram, metadata: str) -> tuple[bytes, Runner]:
-    """Return the bytes of an ONNX file, and a function that runs them."""
+def _as_onnx(
+    program: ExportedProgram,
+    metadata: str,
+    outputs: Sequence[str],
+    free: Sequence[int],
+    backbone: int8.Int8Backbone | None,
+) -> tuple[bytes, Runner]:
+    """Return the bytes of an ONNX file, and a function that runs them. `free` are the input's axes of any length."""
     import onnxruntime
 
     size = sum(tensor.nbytes for tensor in program.state_dict.values())
     require(size < MAX_ONNX_BYTES, f"The model takes {size / 1e9:.1f} GB, too much for one ONNX file; export a .pt2")
-    converted = torch.onnx.export(
-        program, input_names=["images"], output_names=Decision._fields, dynamic_shapes=({0: "N"},), verbose=False
-    )
+    names = {
+        "input_names": ["images"],
+        "output_names": outputs,
+        "dynamic_shapes": ({axis: "NCHW"[axis] for axis in free},),
+    }
+    converted = torch.onnx.export(program, **names, opset_version=int8.OPSET, verbose=False)  # type: ignore[arg-type]
     assert converted is not None
     for node in converted.model.graph.all_nodes():  # as above
         node.metadata_props.clear()
     converted.model.metadata_props[METADATA_KEY] = metadata
-    content = converted.model_proto.SerializeToString()
+    converted.model.opset_imports.pop("ltood", None)
+    model = converted.model_proto
+    for place in model.graph.node:
+        if backbone and place.op_type == int8.PLACEHOLDER:
+            place.CopyFrom(backbone.node(place.input[0], list(place.output)))
+    content = model.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return content, lambda images: session.run(None, {"images": images})
-
-
-def _checked_gap(predictor: Predictor, run: Runner) -> float:
-    """Refuse a file that does not answer as `predictor` does on made-up images. Return the scores' largest gap."""
-    probes = made_up_images().spread(sum(BATCH_SIZES))
-    seen = list(predictor.look_at(map(probes.open, range(len(probes)))))
-    images = np.ascontiguousarray(np.array([one.pixels for one in seen]).transpose(0, 3, 1, 2))
-    batches = np.split(images, np.cumsum(BATCH_SIZES)[:-1])
-    labels, scores, accepted = (np.concatenate(parts) for parts in zip(*map(run, batches), strict=True))
-    expected = np.array([one.prediction.score for one in seen])
-    allowed = TOLERANCE * predictor.folder.scores[predictor.label].calibration.std() + 1e-4 * np.abs(expected)
-    with evaluating(predictor.model, predictor.device):
-        logits = predictor.model.look(torch.from_numpy(images)).class_logits.numpy()
-    shortfall = logits.max(1) - logits[np.arange(len(logits)), labels]  # two classes may all but tie
-    agrees = (np.abs(scores - expected) <= allowed) & (shortfall <= 1e-3 * np.abs(logits).max())
-    difference = float(np.abs(scores - expected).max())
-    require(
-        agrees.all() and np.array_equal(accepted, scores <= predictor.operating_point["value"]),
-        f"The exported model does not answer as `ltood predict` does (a score differs by {difference:.3g}), so nothing "
-        "was written. Try the other format, or another --detector.",
-    )
-    return difference

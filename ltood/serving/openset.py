@@ -34,7 +34,7 @@ class OpenSetClassifier(nn.Module):
     def decide(self, images: Tensor, output: Output) -> Decision:
         """Return the decision for images whose `output` the classifier has already given."""
         if isinstance(self.detector, ImageDetector):
-            score = self.detector.score_images(self.classifier, images)
+            score = self.detector.score_images(self.classifier.in_float32(), images)
         else:
             named = output.named()
             score = self.detector(**{name: named[name].to(self.threshold.device) for name in self.detector.reads})

@@ -43,12 +43,13 @@ class Review:
         self._kept: list[_Rejected] = []
 
     def add(self, seen: Seen) -> None:
-        if seen.pixels is None or seen.features is None:
+        if seen.pixels is None:
             return
         self.images += 1
         if not seen.prediction.accepted:
             self.rejected += 1
-            self._kept.append((seen.prediction, thumbnail(Image.fromarray(seen.pixels)), seen.features.clone()))
+            features = self.predictor.answer([seen.pixels])[1][0] if seen.features is None else seen.features
+            self._kept.append((seen.prediction, thumbnail(Image.fromarray(seen.pixels)), features.clone()))
             if len(self._kept) >= 2 * MOST_SHOWN:
                 self._kept = self._highest()
 
