@@ -35,7 +35,8 @@ def report(
 ) -> Path:
     """Compare finished runs in one HTML report.
 
-    It reads only the runs' folders, so it needs neither the images nor the models.
+    It reads only the runs' folders, so it needs neither the images nor the models. Given two runs on your own
+    images, it also shows what changed from the first to the second, class by class.
 
     Args:
         runs: Run folders, or folders of them.
@@ -67,7 +68,9 @@ def report(
     from ltood.reporting.grouping.runs import find_folders
     from ltood.reporting.outputs.export import exported_files, require_own
     from ltood.reporting.outputs.html import write_report
-    from ltood.reporting.outputs.terminal import print_comparisons
+    from ltood.reporting.outputs.terminal import print_changes, print_comparisons
+    from ltood.reporting.tables.changes import between
+    from ltood.reporting.tables.plain import is_for_use
     from ltood.run.folder import RunFolder
 
     path = Path(output).expanduser()
@@ -90,10 +93,15 @@ def report(
     exported = exported_files(comparisons, figures) if export else {}
     targets = {Path(export or "").expanduser() / name: content for name, content in exported.items()}
     require_own(targets)
-    write_report(comparisons, path)
+    is_pair = len({folder.results["model_id"] for folder in folders}) == len(folders) == 2
+    changes = between(*folders) if is_pair and all(is_for_use(folder.results) for folder in folders) else None
+    write_report(comparisons, path, changes)
     for target, content in targets.items():
         files.write(target, content)
-    print_comparisons(comparisons, verbose)
+    if changes:
+        print_changes(changes)
+    if verbose or not (changes and changes.table):
+        print_comparisons(comparisons, verbose)
     print(f"Report: {path}" + (f"\nTables and figures: {export}" if export else ""))
     if wandb:
         from ltood.reporting.outputs.tracking import Tracking, log_report

@@ -83,7 +83,7 @@ def test_one_folder_of_photos_gives_a_whole_report_with_estimates_for_measuremen
     for view in (out, folder.report_file.read_text()):
         for said in ("Estimated AUROC", "87.1", "4.3", "99.3", "It has the best estimate.", "BatchNorm fits"):
             assert said in view
-        for said in ("There is no test set", "by construction", "no OOD set", "36.0", "1,200 training images"):
+        for said in ("There is no test set", "set the threshold", "no OOD set", "36.0", "1,200 training images"):
             assert said in view
         assert "FPR95" not in view and "None" not in view and "LES is" not in view
     assert ltood_in_process("report", folder, "--output", tmp_path / "r.html", "--export", tmp_path / "ex") == 0

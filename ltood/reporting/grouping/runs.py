@@ -67,7 +67,9 @@ class DetectorEntry:
             "keep": point["keep"],
             "id_rejected": point["id_rejected"]["all"],
             "worst_class_rejected": max((worst["rejected"] for worst in point["worst_classes"]), default=0.0),
+            "accepted_error": point.get("error"),
             "ood_recall": point["ood_recall"]["mean"],
+            "estimate/ood_recall": point.get("estimated_recall"),
             **{f"estimate/{key}": value for key, value in (record["estimate"] or {}).items()},
         }
         rows = {MEAN: _row(len(scores.test), sum(outliers.values()), overall)}

@@ -43,7 +43,7 @@ def csv_text(lines: Sequence[dict[str, object]]) -> str:
     writer = csv.DictWriter(buffer, list(dict.fromkeys(key for line in lines for key in line)))
     writer.writeheader()
     for line in lines:
-        writer.writerow({key: text.for_csv(value) if isinstance(value, str) else value for key, value in line.items()})
+        writer.writerow({key: files.for_csv(value) if isinstance(value, str) else value for key, value in line.items()})
     return buffer.getvalue()
 
 

@@ -7,7 +7,8 @@ import jinja2
 
 from ltood import files
 from ltood.reporting.grouping.comparison import Comparison
-from ltood.reporting.tables import curves, decisions, methods, ranking, sentences
+from ltood.reporting.tables import curves, decisions, methods, plain, ranking, sentences
+from ltood.reporting.tables.changes import Changes
 from ltood.runtime.progress import progress
 
 
@@ -18,13 +19,15 @@ def render_page(template_name: str, **values: object) -> str:
     return environment.get_template(template_name).render(**values)
 
 
-def write_report(comparisons: list[Comparison], path: Path) -> None:
+def write_report(comparisons: list[Comparison], path: Path, changes: Changes | None = None) -> None:
     """Write the report. Its template says which tables and charts it has, and in which order."""
     from ltood.reporting.figures import cost, models, style  # matplotlib is slow to import
 
     page = render_page(
         "report.html",
         comparisons=comparisons,
+        changes=changes,
+        plain=plain,
         methods=methods,
         ranking=ranking,
         decisions=decisions,

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from tabulate import tabulate
 
+from ltood.metrics.budget import CONFIDENCE
 from ltood.reporting.grouping.comparison import Comparison, SeedGroup
 from ltood.reporting.grouping.presentation import Presentation
-from ltood.reporting.tables import decisions, methods, ranking, sentences
+from ltood.reporting.tables import decisions, methods, plain, ranking, sentences
 from ltood.reporting.tables.cells import Cell, Column, Table
+from ltood.reporting.tables.changes import Changes
 from ltood.reporting.tables.curves import curve_tables
 from ltood.results import OperatingPoint
 from ltood.run.folder import RunFolder
@@ -86,6 +88,14 @@ def print_run(group: SeedGroup, verbose: bool = False) -> None:
         lines += filter(None, [model.results["default_reason"], sentences.cost(group)])
         lines += sentences.once([group], sentences.choices)
     _print([group], tables, lines + sentences.once([group], sentences.skipped), verbose)
+    if plain.is_for_use(model.results):
+        print(f"Next: {plain.next_step(model)}")
+
+
+def print_changes(changes: Changes) -> None:
+    print(f"\n{changes.title}", *changes.sentences, sep="\n")
+    if changes.table:
+        print(f"\n{changes.table.caption}\n{as_text(changes.table)}\n")
 
 
 def print_comparisons(comparisons: Sequence[Comparison], verbose: bool = False) -> None:
@@ -110,14 +120,20 @@ def _overview(comparison: Comparison) -> Table:
 def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoint) -> None:
     """Say in a few lines what a detector's threshold did to the run's images, as `predict` begins."""
     results, rejected = folder.results, operating_point["id_rejected"]
-    lines = [
-        *sentences.verdicts(results),
-        f"{label} decides, and aims to keep {operating_point['keep']:g}% of known images.",
-    ]
+    aim = f"aims to keep {operating_point['keep']:g}% of known images"
+    if budget := operating_point.get("max_error"):
+        aim += (
+            f". With {CONFIDENCE}% confidence at most {budget:g}% of those are wrong, on images like the held-out ones"
+        )
+    lines = [*sentences.verdicts(results), f"{label} decides, and {aim}."]
     if rejected["all"] is not None:
         rated = sentences.rated_images(results, int(folder.scores[label].rated.sum()))
         lines.append(f"In the run it rejected {rejected['all']:.1f}% ({rated}): {sentences.by_shots(rejected)}.")
+    if (error := operating_point.get("error")) is not None:
+        lines.append(f"Of the accepted ones, {error:.1f}% had the wrong class.")
     if (caught := operating_point["ood_recall"]["mean"]) is not None:
         lines.append(f"It caught {caught:.1f}% of the unknown images.")
+    elif (caught := operating_point.get("estimated_recall")) is not None:
+        lines.append(f"It is estimated to catch {caught:.0f}% of unknown images.")
     lines.append(f"Most often rejected: {sentences.worst_classes(results['data'], operating_point, most=3)}.")
     print(*lines, *(f"Note: {warning}" for warning in results["warnings"]), sep="\n")

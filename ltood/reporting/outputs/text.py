@@ -1,4 +1,4 @@
-"""Text from elsewhere, made safe to write: users' names in CSV, Markdown and LaTeX, and W&B's messages."""
+"""Text from elsewhere, made safe to write: users' names in Markdown and LaTeX, and W&B's messages."""
 
 import os
 import re
@@ -9,11 +9,6 @@ _LATEX |= {"≤": r"$\leq$", "∞": r"$\infty$", "†": r"$^\dagger$", "‡": r"
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho - sigma tau upsilon phi chi"
 _LATEX |= {chr(0x3B1 + place): f"$\\{name}$" for place, name in enumerate(f"{_GREEK} psi omega".split()) if name != "-"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {character: f"\\{character}" for character in "&%$#_{}"}
-
-
-def for_csv(text: str) -> str:
-    """Put a quote before text that a spreadsheet would run as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
 def for_latex(text: str) -> str:

@@ -21,12 +21,19 @@ def _rates(caption: str, first: list[Column], entry: DetectorEntry, points: Sequ
     labels = entry.scores.labels[entry.scores.rated]
     caught = [point["ood_recall"]["mean"] for point in points]
     columns = [*first, column("OOD caught", caught, 1, f"n={entry.rows[MEAN].ood_images:,}")]
+    if not entry.record["sets"]:
+        columns.append(column("OOD caught", [point.get("estimated_recall") for point in points], 0, "estimated"))
+    columns.append(column("Wrong", [point.get("error") for point in points], 1, "of accepted"))
     images = {"all": len(labels)} | {name: int(classes[labels].sum()) for name, classes in entry.scores.groups.items()}
     for name, count in images.items():
         title = "ID rejected" if name == "all" else f"{name}-shot"
         columns.append(column(title, [point["id_rejected"][name] for point in points], 1, f"n={count:,}"))
     worst = [sentences.worst_classes(results["data"], point, most=2) for point in points]
-    ood = "is the mean over the OOD sets" if entry.record["sets"] else "needs examples of the unknown (data.ood)"
+    ood = (
+        "is the mean over the OOD sets"
+        if entry.record["sets"]
+        else "is measured only on examples of the unknown (data.ood)"
+    )
     notes = [sentences.calibration(results), f"OOD caught {ood}."]
     return Table(caption, [*columns, column("Most often rejected", worst)], notes)
 
@@ -50,7 +57,7 @@ def keep_table(model: EvaluatedModel) -> Table:
     keeps = [Cell(f"{point['keep']:g}", remark="this run" if point is own else "") for point in points]
     caption = f"What {model.default_detector} rejects in the run {model.name} at each choice of keep, in percent."
     table = _rates(caption, [column("Keep", keeps)], entry, points)
-    table.notes.append("Choose another with the option --keep of ltood predict.")
+    table.notes.append("Choose another with the option --keep or --max_error of ltood predict.")
     if most < max(KEEPS):
         table.notes.append(f"There are too few images to set a threshold that keeps more than {most:.1f}%.")
     return table

@@ -73,7 +73,7 @@ def calibration(results: Results) -> str:
     if on == "half of test":
         return f"{source}, since there is no held-out val; the ID rates are on the other half of the test set."
     if on == results["data"]["tested_on"]:
-        return f"{source}. They also give the ID rates, so the overall rate is the target by construction."
+        return f"{source}. They also give the ID rates, so those cannot miss the target."
     return f"{source}; the ID rates are on the {IMAGES[results['data']['tested_on']]}."
 
 
@@ -81,7 +81,7 @@ def rated_images(results: Results, count: int) -> str:
     """Say in a few words which images a rejection rate is on."""
     on = results["calibration"]["on"]
     if on == results["data"]["tested_on"]:
-        return f"by construction: these {counted(count, 'image')} set the threshold"
+        return f"these {counted(count, 'image')} set the threshold"
     half = ": half of test, since there is no held-out val" if on == "half of test" else ""
     return f"of {counted(count, 'image')}{half}"
 
@@ -113,6 +113,10 @@ def headlines(group: SeedGroup) -> Iterator[tuple[str, Cell]]:
     if "id_rejected" in overall.figures:
         rated = rated_images(model.results, int(model.default.scores.rated.sum()))
         yield "Known images rejected (%)", cell(overall.figures["id_rejected"], 1).remarked(rated, seed)
+    if "accepted_error" in overall.figures:
+        yield "Wrong among the accepted (%)", cell(overall.figures["accepted_error"], 1).remarked(seed)
+    if "ood_recall" not in overall.figures and "estimate/ood_recall" in overall.figures:
+        yield "Unknown images caught (%)", cell(overall.figures["estimate/ood_recall"], 0).remarked("an estimate", seed)
     if "ood_recall" in overall.figures:
         remark = f"mean over the sets, {counted(overall.ood_images, 'image')}"
         yield "Unknown images caught (%)", cell(overall.figures["ood_recall"], 1).remarked(remark, seed)
