@@ -5,9 +5,11 @@ data:
 model:
   class_path: ltood.methods.Adapt
   init_args:
+    backbone: vit_small_patch14_dinov2.lvd142m
+    pretrained: true
     optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01, schedule: linear, warmup: 0.15}
     # No flips, and turns of under 14 degrees: a mirrored arrow or letter is of another class.
     augment: {crop: resized, min_area: 0.7, flip: false, trivial: 0.1}
 trainer:
   max_epochs: 2  # each draws at least 2,400 images
-detectors: [guarded_msp, msp, energy, hpm, hpm_ratio, knn]
+detectors: [guarded_odds, guarded_msp, msp, energy, hpm, hpm_ratio, knn]

@@ -9,4 +9,4 @@ model:
 trainer:
   max_epochs: 1
   precision: 32-true
-detectors: [guarded_msp, msp, energy, hpm, hpm_ratio, knn]
+detectors: [guarded_odds, guarded_msp, msp, energy, hpm, hpm_ratio, knn]

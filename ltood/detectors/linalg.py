@@ -109,6 +109,13 @@ class ClassStatistics:
         """The eigenvalues of the pooled covariance (divisor N - K), largest first, and their vectors as columns."""
         return principal(self.within_scatter / self.freedom)
 
+    def hpm_whitening(self) -> Tensor:
+        """Return a matrix that whitens the pooled covariance plus its mean eigenvalue, with no eigenvectors."""
+        covariance = self.within_scatter / self.freedom
+        identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
+        factor = torch.linalg.cholesky(covariance + covariance.diagonal().mean().clamp(min=1e-12) * identity)
+        return torch.linalg.solve_triangular(factor, identity, upper=False).T
+
     @cached_property
     def mean_variance(self) -> float:
         """The pooled covariance's mean eigenvalue: the scale that a ridge is measured against."""

@@ -15,7 +15,7 @@ from ltood.errors import InputError, require, unknown
 
 DEFAULT = ("fusion", "hpm", "encore", "encore_centred", "energy", "msp", "mahalanobis", "rp_md", "hc_md")
 # Each belongs to one method's head. A model that has such a head gets it without asking, and `all` leaves it out.
-OF_A_METHOD = ("native", "godin")
+OF_A_METHOD = ("native", "godin", "guarded_odds")
 
 DetectorsConfig = str | Sequence[str | Mapping[str, Any]]
 Kind = TypeVar("Kind", bound=type[Detector])

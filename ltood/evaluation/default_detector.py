@@ -13,7 +13,7 @@ from ltood.metrics.metrics import shares_below
 from ltood.results import Estimate
 
 PREFERRED = ("fusion", "hpm")
-PREFERRED_ON_FROZEN = ("guarded_msp", "msp")
+PREFERRED_ON_FROZEN = ("guarded_odds", "guarded_msp", "msp")
 FAR_SHARE = 0.2  # the weight of the made-up images in a detector's merit
 LEAST_LEAD = {"ood_val": 1.0, "classes left out": 2.0}  # leaving classes out flatters the distances
 SURE_LEAD = 6.0  # so large a lead counts however much it varies, as the preferred detector may be the erratic one

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ltood.data.images import ImageSet
+from ltood.data.junk import find_junk
 from ltood.data.splitting.series import Likeness
 from ltood.detectors.left_out import left_out
 from ltood.evaluation.mistakes import SIDE, thumbnail
@@ -17,7 +17,6 @@ from ltood.features.label_noise import Metric, judge_labels
 WRONG, DOUBTFUL, STRAY_IMAGE = "probably the wrong label", "looks like another class", "unlike every class"
 ASSUMED_SHARE = 0.05  # of wrong labels, for the list: a person can pass over a false alarm, and cannot see a miss
 LEAST_CHANCE = 0.1
-FLAT = 8  # the most that the parts of a blank image differ by, in grey levels
 STRAY = 6.0  # median deviations of the log distance, which is four standard ones
 MOST_SHOWN = 48
 
@@ -46,7 +45,7 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
     names = bank.classes or [str(label) for label in range(bank.num_classes)]
     verdicts = judge_labels(train.backbone_output, torch.as_tensor(train.labels))
     chances = verdicts.chance_wrong(max(verdicts.share, ASSUMED_SHARE)).numpy()
-    found = {index: ("", reason) for index, reason in _junk(train.images).items()}
+    found = {index: ("", reason) for index, reason in find_junk(train.images).items()}
     for rows in Likeness(train.backbone_output.numpy(), train.labels).copies():
         likeliest = rows[chances[rows].argmin()]
         for index in rows[train.labels[rows] != train.labels[likeliest]].tolist():
@@ -57,22 +56,6 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
     for index in _strays(train):
         found.setdefault(index, ("", STRAY_IMAGE))
     return [Suspect(index, names[train.labels[index]], *rest) for index, rest in found.items()]
-
-
-def _junk(images: ImageSet) -> dict[int, str]:
-    """Return the images that are blank or mere noise, with the reason. If most are, that is what the data is like."""
-
-    def fault(row: int) -> str | None:
-        image = images.store.open(row, SIDE, images.bits)
-        if np.ptp(np.asarray(image.resize((32, 32), Image.Resampling.BOX)), axis=(0, 1)).max() <= FLAT:
-            return "a blank image"
-        grey = np.asarray(image.convert("L").crop((0, 0, *(min(side, 256) for side in image.size))), dtype=np.float32)
-        # In noise, neighbouring pixels differ as much as any two do, which is by twice the variance.
-        is_noise = all(np.square(np.diff(grey, axis=axis)).sum() > 1.6 * grey.var() * grey.size for axis in (0, 1))
-        return "nothing but noise" if is_noise and grey.std() > FLAT else None
-
-    found = {index: reason for index, reason in enumerate(images.each(fault, "Looking for junk in")) if reason}
-    return found if len(found) <= len(images) / 2 else {}
 
 
 def _strays(train: Embedded) -> list[int]:

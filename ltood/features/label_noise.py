@@ -27,13 +27,8 @@ class Metric(NamedTuple):
 
     @classmethod
     def of(cls, vectors: Tensor, labels: Tensor) -> "Metric":
-        """Use the pooled covariance plus its mean eigenvalue. Cholesky's factor is quicker than its eigenvectors."""
         statistics = ClassStatistics(vectors, labels, on_sphere=False)
-        covariance = statistics.within_scatter / statistics.freedom
-        identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
-        ridge = covariance.diagonal().mean().clamp(min=1e-12)
-        factor = torch.linalg.cholesky(covariance + ridge * identity)
-        return cls(statistics, torch.linalg.solve_triangular(factor, identity, upper=False).T)
+        return cls(statistics, statistics.hpm_whitening())
 
     @property
     def origin(self) -> Tensor:

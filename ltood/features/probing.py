@@ -26,7 +26,7 @@ class Top(NamedTuple):
         """Return a set with the features that this head takes, and without another head's logits."""
         outputs = {name: values for name, values in embedded.outputs.items() if name != "logits"}
         if self.whitening:
-            outputs["features"] = _whitened(self.whitening, outputs.pop("unwhitened"))
+            outputs["features"] = _whitened(self.whitening, outputs["unwhitened"])
         return replace(embedded, outputs=outputs)
 
     def logits(self, features: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Accept or reject: a threshold from held-out ID images, and the rates that it gives."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -56,19 +55,27 @@ class PValues(NamedTuple):
     steps: np.ndarray
 
     @classmethod
-    def from_held_out(cls, scores: np.ndarray, weightings: Iterable[np.ndarray] = ()) -> "PValues":
-        """Return the largest of the conformal p-values: that of all images alike, and that of each weighting.
+    def from_held_out(
+        cls, scores: np.ndarray, labels: np.ndarray | None = None, is_rare: np.ndarray | None = None
+    ) -> "PValues":
+        """Return the conformal p-values, or with `labels` the largest of three.
 
-        A new image counts as one more held-out one, of the weight that such an image has on average. Beyond a
-        weighting's highest score its few images can tell no more, and the others decide.
+        The second counts every class alike. The third is the plain share among the classes that `is_rare` marks,
+        since a conformal p-value from their few images would reject next to nothing. Beyond the highest score that
+        one of these has seen, it can tell no more, and the others decide.
         """
         order = np.argsort(scores)
-        steps = np.arange(len(scores) + 1, 0, -1) / (len(scores) + 1)
-        for weights in weightings:
-            new = np.square(weights).sum() / weights.sum()
+
+        def steps(weights: np.ndarray, new: float) -> np.ndarray:
             above = np.append(np.cumsum(weights[order][::-1])[::-1], 0)
-            steps = np.maximum(steps, np.where(above > 0, (above + new) / (above[0] + new), 0))
-        return cls(scores[order], steps)
+            return np.where(above > 0, (above + new) / ((above[0] + new) or 1), 0)
+
+        found = [np.arange(len(scores) + 1, 0, -1) / (len(scores) + 1)]
+        if labels is not None and is_rare is not None:
+            weights = 1 / np.bincount(labels)[labels]
+            usual_weight = np.square(weights).sum() / weights.sum()  # of a new image, which counts as one more
+            found += [steps(weights, usual_weight), steps(weights * is_rare[labels], 0)]
+        return cls(scores[order], np.max(found, 0))
 
     def of(self, scores: np.ndarray) -> np.ndarray:
         return self.steps[np.searchsorted(self.knots, scores, "left")]
@@ -77,13 +84,6 @@ class PValues(NamedTuple):
         """Return the score above which the p-value is at most `1 - keep / 100`, or else the highest held-out one."""
         require_keep(keep)
         return float(self.knots[np.sum(self.steps[:-1] > 1 - keep / 100 + 1e-12) - 1])
-
-
-def fair_weightings(labels: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
-    """Yield weights of the held-out images for which a threshold must hold: every class alike, and the rare alone."""
-    yield (balanced := 1 / np.bincount(labels)[labels])
-    if (is_rare := groups["few"][labels]).any():
-        yield balanced * is_rare
 
 
 def calibration_half(labels: np.ndarray) -> np.ndarray:
@@ -150,8 +150,8 @@ class Scores:
 
     @cached_property
     def p_values(self) -> PValues:
-        weightings = fair_weightings(self.answered.held_labels, self.groups) if self.answered else ()
-        return PValues.from_held_out(self.calibration, weightings)
+        labels = self.answered.held_labels if self.answered else None
+        return PValues.from_held_out(self.calibration, labels, self.groups["few"])
 
     def operating_point(self, keep: float) -> OperatingPoint:
         """Return the threshold that keeps so many percent of the known images, of rare classes too."""

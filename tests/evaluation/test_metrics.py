@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import norm
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import ltood
@@ -116,3 +117,17 @@ def test_paired_intervals_tell_a_small_steady_lead_from_noise():
     assert bootstrap.interval(draws["b"] - draws["a"])[0] > 0
     low, high = bootstrap.interval(draws["c"] - draws["a"])
     assert low < 0 < high
+
+
+def test_a_threshold_keeps_rare_classes_that_score_higher_and_its_p_values_agree():
+    rng, sizes = np.random.default_rng(0), np.array([300, 150, 60, 30, 20, 15])
+    labels, means, is_rare = np.repeat(np.arange(6), sizes), np.array([0, 0, 0.5, 1, 2, 2]), sizes <= 20
+    rejected = []
+    for _ in range(300):
+        scores = rng.normal(means[labels])
+        fair, pooled = PValues.from_held_out(scores, labels, is_rare), PValues.from_held_out(scores)
+        rejected.append([norm.sf(one.threshold(95) - 2) for one in (fair, pooled)])
+        new = rng.normal(2, 2, 50)
+        assert np.array_equal(fair.of(new) <= 0.05, new > fair.threshold(95))
+    fair, pooled = np.mean(rejected, 0)
+    assert 0.03 < fair < 0.065 and pooled > 0.3

@@ -45,10 +45,10 @@ def test_wrong_labels_and_junk_come_first_and_a_rare_class_is_not_suspect(dirty)
     assert {row["reason"] for row in rows[:2]} == {"a blank image", "nothing but noise"}
     assert {(row["label"], row["suggested"]) for row in rows[2:5]} == {(v, k[:2]) for k, v in FLIPPED.items()}
     assert all("was_" in row["file"] for row in rows[2:5]) and "c3" not in {row["label"] for row in rows}
-    assert results(dirty / "old")["accuracy"]["all"] == 100
+    assert results(dirty / "old")["accuracy"]["all"] == 100 and results(dirty / "old")["calibration"]["images"] == 123
     first_screen = (dirty / "old/report.html").read_text().partition("<main>")[2].partition("<details>")[0]
     assert "Look at the first 5 images in suspects.csv" in first_screen and first_screen.count("<img") == len(rows)
-    assert not [word for word in ("AUROC", "OOD", "-shot", "guarded_msp") if word in first_screen.partition("<img")[0]]
+    assert not [word for word in ("AUROC", "OOD", "-shot", "guarded") if word in first_screen.partition("<img")[0]]
 
 
 def test_listed_images_are_left_out_and_the_report_compares_the_two_runs(dirty, tmp_path, capsys):
@@ -127,7 +127,7 @@ def test_halves_of_one_set_raise_few_false_alarms_and_a_shift_is_noticed():
 def test_predict_compares_with_an_earlier_table_of_the_same_model(dirty, run, tmp_path):
     old, first = dirty / "old", tmp_path / "first.csv"
     assert not ltood.predict(old, dirty / "train", output=first).drift["changed"]
-    assert {row["model"] for row in rows_of(first)} == {f"old {results(old)['model_id'][:8]} guarded_msp"}
+    assert {row["model"] for row in rows_of(first)} == {f"old {results(old)['model_id'][:8]} guarded_odds"}
     first.write_text("\ufeffMonday\n" + first.read_text().replace(",", ";").replace(".", ",").replace("score", "Score"))
     faded = photos(tmp_path / "faded", [20, 13, 7], strength=0.1)
     ltood.predict(old, faded, output=tmp_path / "second.csv", reference=first, summary=tmp_path / "summary.json")

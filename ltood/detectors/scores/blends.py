@@ -131,7 +131,10 @@ class GuardedMSP(Detector):
 
     def learn(self, training: Training) -> None:
         statistics = training.statistics(on_sphere=True)
-        self.whiten, self.centres = hpm_metric(statistics, RIDGE)
+        self._learn_guard(statistics, hpm_metric(statistics, RIDGE)[0])
+
+    def _learn_guard(self, statistics: ClassStatistics, whiten: Tensor) -> None:
+        self.whiten, self.centres = whiten, statistics.means @ whiten
         rows = can_be_left_out(statistics).nonzero()[:, 0]
         wanted = max(SAMPLE_IMAGES, SAMPLE_DISTANCES // len(self.centres))
         if len(rows) > wanted:  # evenly through the classes
@@ -140,13 +143,51 @@ class GuardedMSP(Detector):
         distances, _ = left_out(statistics, self.whiten, self.centres, rows)
         self.mean, self.scale = standardisation(log_distance(distances))
 
+    def _guard(self, vectors: Tensor) -> Tensor:
+        distance = squared_distances(unit(vectors.double()) @ self.whiten, self.centres).amin(1)
+        return self.weight * ((log_distance(distance) - self.mean) * self.scale - self.margin).clamp(min=0)
+
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
-        logits = logits.double()
-        gaps = logits - logits.amax(1, keepdim=True)
-        is_top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
-        log_odds = torch.where(is_top, 0, gaps.exp()).sum(1).clamp(min=1e-30).log()
-        distance = squared_distances(unit(features.double()) @ self.whiten, self.centres).amin(1)
-        return log_odds + self.weight * ((log_distance(distance) - self.mean) * self.scale - self.margin).clamp(min=0)
+        return _log_odds_against(logits.double()) + self._guard(features)
+
+
+@register_detector
+class GuardedOdds(GuardedMSP):
+    """`T log_odds(logits / T) + cosine_weight * max(floor - cos, 0) + guard`, for a whitened head.
+
+    The temperature `T` lets more classes than the runner-up count. `cos` is the largest cosine of the features to a
+    class mean, which counts only for an image that resembles no class much. The guard is `guarded_msp`'s, on the
+    features before they were whitened: that step scales every image to one length, however far away it was.
+    """
+
+    name = "guarded_odds"
+    sweep = {"temperature": (1.0, 2.0, 4.0), "floor": (0.0, 0.33, 0.5)}
+    weight: float = 2.0
+    temperature: float = 2.0
+    cosine_weight: float = 20.0
+    floor: float = 0.33
+
+    def check(self) -> None:
+        require(min(self.weight, self.cosine_weight) >= 0, "the weights cannot be negative")
+        require(self.temperature > 0, "the temperature must be positive")
+
+    def learn(self, training: Training) -> None:
+        statistics = training.statistics(on_sphere=True, of="unwhitened")
+        need(statistics.mean_variance > 0, NO_COVARIANCE)
+        self._learn_guard(statistics, statistics.hpm_whitening())
+        self.directions = unit(training.statistics(on_sphere=True).means)
+
+    def forward(self, features: Tensor, logits: Tensor, unwhitened: Tensor) -> Tensor:  # type: ignore[override]
+        odds = self.temperature * _log_odds_against(logits.double() / self.temperature)
+        cosines = (unit(features.double()) @ self.directions.T).amax(1)
+        return odds + self.cosine_weight * (self.floor - cosines).clamp(min=0) + self._guard(unwhitened)
+
+
+def _log_odds_against(logits: Tensor) -> Tensor:
+    """Return `log((1 - p) / p)` of the largest softmax probability, without rounding `p` to 1."""
+    gaps = logits - logits.amax(1, keepdim=True)
+    is_top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
+    return torch.where(is_top, 0, gaps.exp()).sum(1).clamp(min=1e-30).log()
 
 
 def log_distance(distances: Tensor) -> Tensor:
