@@ -6,7 +6,7 @@ from PIL import Image
 from ltood.data.images import ImageSet
 
 DRAFT_SIDE = 96  # a large JPEG is decoded at no more than it takes to give this
-FLAT = 8  # the most that the parts of a blank image differ by, in grey levels
+FLAT = 5  # the most that the parts of a blank image differ by, in grey levels
 
 
 def find_junk(images: ImageSet) -> dict[int, str]:

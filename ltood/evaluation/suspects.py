@@ -55,7 +55,8 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
         found.setdefault(index, (names[verdicts.rival[index]], DOUBTFUL if verdicts.trusted[index] else WRONG))
     for index in _strays(train):
         found.setdefault(index, ("", STRAY_IMAGE))
-    return [Suspect(index, names[train.labels[index]], *rest) for index, rest in found.items()]
+    suspects = [Suspect(index, names[train.labels[index]], *rest) for index, rest in found.items()]
+    return sorted(suspects, key=lambda one: not one.is_sure)
 
 
 def _strays(train: Embedded) -> list[int]:

@@ -13,6 +13,7 @@ from ltood.metrics.budget import threshold_for_error
 from ltood.results import OperatingPoint, RejectedClass
 
 WORST_CLASSES = 5
+RARE_IMAGES = 60  # with fewer, one odd image would set the threshold
 
 
 def require_keep(keep: float) -> None:
@@ -60,8 +61,8 @@ class PValues(NamedTuple):
     ) -> "PValues":
         """Return the conformal p-values, or with `labels` the largest of three.
 
-        The second counts every class alike. The third is the plain share among the classes that `is_rare` marks,
-        since a conformal p-value from their few images would reject next to nothing. Beyond the highest score that
+        The second counts every class alike. The third is the plain share among the images that `is_rare` marks,
+        since a conformal p-value from so few would reject next to nothing. Beyond the highest score that
         one of these has seen, it can tell no more, and the others decide.
         """
         order = np.argsort(scores)
@@ -74,7 +75,7 @@ class PValues(NamedTuple):
         if labels is not None and is_rare is not None:
             weights = 1 / np.bincount(labels)[labels]
             usual_weight = np.square(weights).sum() / weights.sum()  # of a new image, which counts as one more
-            found += [steps(weights, usual_weight), steps(weights * is_rare[labels], 0)]
+            found += [steps(weights, usual_weight), steps(is_rare.astype(float), 0)]
         return cls(scores[order], np.max(found, 0))
 
     def of(self, scores: np.ndarray) -> np.ndarray:
@@ -150,8 +151,13 @@ class Scores:
 
     @cached_property
     def p_values(self) -> PValues:
-        labels = self.answered.held_labels if self.answered else None
-        return PValues.from_held_out(self.calibration, labels, self.groups["few"])
+        """The rare classes are the few-shot ones, and the next smallest until they have `RARE_IMAGES` between them."""
+        if self.answered is None:
+            return PValues.from_held_out(self.calibration)
+        labels = self.answered.held_labels
+        sizes = self.counts[labels]
+        is_rare = self.groups["few"][labels] | (sizes <= np.sort(sizes)[:RARE_IMAGES][-1])
+        return PValues.from_held_out(self.calibration, labels, is_rare)
 
     def operating_point(self, keep: float) -> OperatingPoint:
         """Return the threshold that keeps so many percent of the known images, of rare classes too."""

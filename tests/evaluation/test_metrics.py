@@ -120,8 +120,9 @@ def test_paired_intervals_tell_a_small_steady_lead_from_noise():
 
 
 def test_a_threshold_keeps_rare_classes_that_score_higher_and_its_p_values_agree():
-    rng, sizes = np.random.default_rng(0), np.array([300, 150, 60, 30, 20, 15])
-    labels, means, is_rare = np.repeat(np.arange(6), sizes), np.array([0, 0, 0.5, 1, 2, 2]), sizes <= 20
+    rng, sizes = np.random.default_rng(0), np.array([300, 150, 90, 60, 40, 25])
+    labels, means = np.repeat(np.arange(6), sizes), np.array([0, 0, 0.5, 1, 2, 2])
+    is_rare = sizes[labels] <= 40
     rejected = []
     for _ in range(300):
         scores = rng.normal(means[labels])
@@ -130,4 +131,4 @@ def test_a_threshold_keeps_rare_classes_that_score_higher_and_its_p_values_agree
         new = rng.normal(2, 2, 50)
         assert np.array_equal(fair.of(new) <= 0.05, new > fair.threshold(95))
     fair, pooled = np.mean(rejected, 0)
-    assert 0.03 < fair < 0.065 and pooled > 0.3
+    assert 0.03 < fair < 0.065 and pooled > 0.2

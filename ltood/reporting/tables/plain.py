@@ -72,9 +72,8 @@ def next_step(model: EvaluatedModel) -> str:
     has_adapt = results["method"] == "frozen" and (is_poor or results["verdict"])
     adapt = "train again with `--config adapt`, which takes longer and learns what is special to these images."
     if sure := results.get("suspects", {}).get("sure"):
-        looked = (
-            f"Look at the first {sentences.counted(sure, 'image')} in suspects.csv, which may be mislabelled or junk."
-        )
+        first = "image" if sure == 1 else f"{sure:,} images"
+        looked = f"Look at the first {first} in suspects.csv, which may be mislabelled or junk."
         return f"{looked} Then {adapt}" if has_adapt else looked
     if has_adapt:
         return f"Its figures are poor, so {adapt}"
