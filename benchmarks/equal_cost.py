@@ -1,9 +1,9 @@
 """Is complex training worth it? Every method gets the same network, the same seconds and the same tuning.
 
-    python benchmarks/equal_cost.py DATA.yaml --seconds 240 780 --parallel 2 --output runs/equal_cost
+    python benchmarks/equal_cost.py DATA.yaml --seconds 240 780 --seeds 3 --parallel 2 --output runs/equal_cost
 
-DATA.yaml is a data config with `val`, `ood_val` and `aux`. Three short trials choose each method's learning rates
-without any test image, and time its steps. It is then trained for as many steps as fit in each budget.
+DATA.yaml is a data config with `val`, `ood_val` and `aux`. Short trials choose each method's learning rates without
+any test image, and time its steps. It is then trained for as many steps as fit in each budget.
 Keep the machine quiet. Repeat the command to finish what is left.
 """
 
@@ -25,8 +25,12 @@ from ltood.methods.engine.optimizers import OptimizerConfig
 from ltood.run.folder import RunFolder
 
 # How many images go through the network for each labelled one: its views, outliers and pasted images.
-PASSES = {"pc_erm": 1, "erm": 1, "oe": 3, "pascl": 3, "eat": 5.7, "cocl": 3, "adaptod": 1, "patt": 5}
-WITHOUT_OUTLIERS = ("pc_erm", "erm")
+PASSES = {"pc_erm": 1, "erm": 1, "rotmix": 1, "oe": 3, "pascl": 3, "eat": 5.7, "cocl": 3, "adaptod": 1, "patt": 5}
+USUAL = tuple(PASSES)
+PASSES |= {"pascl_no_oe": 2, "patt_no_oe": 3}
+SMOOTHED = ("pc_erm", "erm", "rotmix")  # the methods that could have label smoothing
+WITHOUT_OUTLIERS = (*SMOOTHED, "pascl_no_oe", "patt_no_oe")
+MOST_TRIALS = 8
 
 
 class Plan(NamedTuple):
@@ -35,10 +39,11 @@ class Plan(NamedTuple):
     method: str
     factor: float
     steps: int
+    seed: int = 0
 
     @property
     def name(self) -> str:
-        return f"{self.method}-lr{self.factor:g}-steps{self.steps}"
+        return f"{self.method}-lr{self.factor:g}-steps{self.steps}-seed{self.seed}"
 
 
 def read(name: str) -> dict[str, Any]:
@@ -69,16 +74,18 @@ def overlay(plan: Plan, recipe: dict[str, Any]) -> dict[str, Any]:
     Label smoothing is off, as only PC-ERM has it.
     """
     published = read(f"methods/{plan.method}")["model"]
-    arguments = {key: value for key, value in published.get("init_args", {}).items() if key != "augment"}
+    shared = ("augment", "zero_init")
+    arguments = {key: value for key, value in published.get("init_args", {}).items() if key not in shared}
     optimizer = recipe["model"].get("init_args", recipe["model"]).get("optimizer", {})
     peak = OptimizerConfig(**optimizer)
     arguments["optimizer"] = optimizer | {"lr": plan.factor * peak.lr, "rest_lr": plan.factor * peak.rest_lr}
-    if plan.method in WITHOUT_OUTLIERS:
+    if plan.method in SMOOTHED:
         arguments["label_smoothing"] = 0
     return {
         "model": {"class_path": published["class_path"], "init_args": arguments},
         "data": {"batch_size": round(recipe["data"]["batch_size"] / PASSES[plan.method])},
         "trainer": {"max_epochs": -1, "max_steps": plan.steps},
+        "seed_everything": plan.seed,
     }
 
 
@@ -114,14 +121,22 @@ def best_trial(method: str, trials: dict[Plan, Any]) -> Plan:
 
 
 def run_trials(options: argparse.Namespace) -> dict[Plan, Any]:
-    """Half and all of the recipe's rates, and then one more step in the better one's direction."""
+    """Try half and all of the recipe's rates, and go on by factors of 2 until each best lies between worse ones."""
     folder = options.output / "trials"
     blind = ["--data.test=null", "--data.ood=null", "--save_features=false"]
-    first = [Plan(method, factor, options.trial_steps) for method in options.methods for factor in (0.5, 1)]
-    trials = train(first, folder, options, *blind)
-    leaders = [best_trial(method, trials) for method in options.methods]
-    further = [plan._replace(factor=2 if plan.factor == 1 else 0.25) for plan in leaders]
-    return trials | train(further, folder, options, *blind)
+    wanted = [Plan(method, factor, options.trial_steps) for method in options.methods for factor in (0.5, 1)]
+    tried: set[Plan] = set()
+    trials: dict[Plan, Any] = {}
+    while wanted:
+        require(
+            len(tried) < MOST_TRIALS * len(options.methods), "The best rates are far from the recipe's; change those"
+        )
+        trials |= train(wanted, folder, options, *blind)
+        tried.update(wanted)
+        leaders = [best_trial(method, trials) for method in options.methods]
+        neighbours = (plan._replace(factor=plan.factor * step) for plan in leaders for step in (0.5, 2))
+        wanted = [plan for plan in neighbours if plan not in tried]
+    return trials
 
 
 def steps_a_second(method: str, trials: dict[Plan, Any]) -> float:
@@ -133,8 +148,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="the data config")
     parser.add_argument("--recipe", default="cifar100_lt_cpu_pc_erm", help="network and optimiser (%(default)s)")
-    parser.add_argument("--methods", nargs="+", choices=PASSES, default=list(PASSES), help="(all)")
+    parser.add_argument("--methods", nargs="+", choices=PASSES, default=USUAL, help="(all but the _no_oe forms)")
     parser.add_argument("--seconds", nargs="+", type=float, default=[240, 780], help="the budgets (240 780)")
+    parser.add_argument("--seeds", type=int, default=3, help="at the least budget; the others get one (%(default)s)")
     parser.add_argument("--trial_steps", type=int, default=200, help="a GPU needs more to time (%(default)s)")
     parser.add_argument("--parallel", type=int, help="as in `ltood compare`")
     parser.add_argument("--output", type=Path, required=True)
@@ -143,8 +159,9 @@ def main() -> int:
     check_data(options.data, options.methods)
     trials = run_trials(options)
     plans = [
-        best_trial(method, trials)._replace(steps=max(round(seconds * steps_a_second(method, trials)), 2))
+        best_trial(method, trials)._replace(steps=max(round(seconds * steps_a_second(method, trials)), 2), seed=seed)
         for seconds in sorted(options.seconds)
+        for seed in range(options.seeds if seconds == min(options.seconds) else 1)
         for method in options.methods
     ]
     study = options.output / "study"

@@ -10,7 +10,7 @@ from ltood.api.config.parser import RunConfig
 from ltood.errors import InputError
 
 
-@pytest.mark.parametrize(("method", "batch"), [("pc_erm", 256), ("erm", 256), ("pascl", 85), ("patt", 51)])
+@pytest.mark.parametrize(("method", "batch"), [("pc_erm", 256), ("rotmix", 256), ("pascl", 85), ("patt", 51)])
 def test_a_method_keeps_its_loss_and_takes_the_rest_from_the_recipe(method, batch, tmp_path, monkeypatch):
     (data := tmp_path / "data.yaml").write_text("data: {train: mine}")
     started = []
@@ -34,8 +34,8 @@ def test_a_missing_set_is_named_before_any_training(tmp_path):
         equal_cost.check_data(str(data), ["pc_erm", "oe"])
 
 
-def test_each_method_gets_three_blind_trials_that_follow_its_own_best_rate(monkeypatch, tmp_path):
-    peaks = dict.fromkeys(PASSES, 1) | {"erm": 3, "oe": 0.5, "patt": 0.1}
+def test_each_method_gets_blind_trials_until_its_best_rate_has_one_on_each_side(monkeypatch, tmp_path):
+    peaks = dict.fromkeys(PASSES, 1) | {"erm": 3.5, "oe": 0.5, "patt": 0.1}
 
     def train(plans, folder, options, *extra):
         assert {"--data.test=null", "--data.ood=null"} <= set(extra)
@@ -53,5 +53,6 @@ def test_each_method_gets_three_blind_trials_that_follow_its_own_best_rate(monke
     monkeypatch.setattr(equal_cost, "train", train)
     trials = equal_cost.run_trials(Namespace(methods=list(PASSES), trial_steps=100, output=tmp_path))
     chosen = {method: equal_cost.best_trial(method, trials).factor for method in PASSES}
-    assert chosen == dict.fromkeys(PASSES, 1) | {"erm": 2, "oe": 0.5, "patt": 0.25, "eat": 0.5}
-    assert len(trials) == 3 * len(PASSES) - 1 and equal_cost.steps_a_second("oe", trials) == 10
+    assert chosen == dict.fromkeys(PASSES, 1) | {"erm": 4, "oe": 0.5, "patt": 0.125, "eat": 0.5}
+    assert sorted(plan.factor for plan in trials if plan.method == "erm") == [0.5, 1, 2, 4, 8]
+    assert equal_cost.steps_a_second("oe", trials) == 10
