@@ -25,6 +25,7 @@ nav:
           - GPUs, clusters and Docker: clusters.md
       - For your own images:
           - Train, predict, export: your-images.md
+          - Keeping it right in use: in-use.md
       - For everybody:
           - Data: data.md
           - Splits: splits.md

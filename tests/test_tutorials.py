@@ -15,7 +15,8 @@ VARIABLE = re.compile(
     r"""
     [-+−]?\d+(?:[.,]\d+)*(?:e-\d+)?
     | (?<=AUROC\ of\ )\w+ | ^\w+(?=\ decides)  # the default detector
-    | (?<=Most\ often\ rejected:\ ).*
+    | (?<=Most\ often\ rejected:\ ).* | (?<=^Next:\ ).* | (?<=^True\ The\ images\ differ).*
+    | (?<=^[A-Z][a-z]{3})[a-z]*\ .*→.*        # a class before and after
     | (?<=\.jpg)[,:].*                         # a photo's answer
     | (?<=^Timed\ on\ ).* | (?:better|worse|unclear)$
     | ---+

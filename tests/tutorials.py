@@ -25,17 +25,23 @@ STEP = re.compile(
     r"^(?P<block>```(?P<language>sh|python)\n(?P<code>.*?)^```\n)(?P<shown>\n```text\n.*?^```\n)?", re.M | re.S
 )
 COMMAND = re.compile(r".*<<'EOF'\n(?s:.*?)\nEOF|(?:.*\\\n)*.+")
-KNOWN = {"Apple": 24, "Milk": 18, "Banana": 12, "Pepper": 6}
+KNOWN = {"Apple": 36, "Milk": 30, "Banana": 24, "Pepper": 12}
 UNKNOWN = ("Garlic", "Lime", "Zucchini")
 
 
 def lay_out_photos():
-    """Make photos/ and new_photos/: from the groceries if LTOOD_REFERENCE_DATA is set, or else of tinted noise."""
+    """Make the tutorial's folders: from the groceries if LTOOD_REFERENCE_DATA is set, or else of tinted noise."""
     wanted = [(f"train/{name}", [f"photos/{name}/{i}.jpg" for i in range(count)]) for name, count in KNOWN.items()]
-    wanted += [(f"test/{name}", [f"new_photos/{name.lower()}.jpg"]) for name in KNOWN]
+    wanted[1][1].insert(9, "photos/Apple/36.jpg")  # a photo of milk
+    wanted += [
+        (f"test/{name}", [f"test/{name}/{i}.jpg" for i in range(6)] + [f"new_photos/{name.lower()}.jpg"])
+        for name in KNOWN
+    ]
+    wanted += [("train/Lemon", [f"Lemon/{i}.jpg" for i in range(12)])]
     wanted += [(f"ood/{name}", [f"new_photos/{name.lower()}.jpg"]) for name in UNKNOWN]
     for number, (source, files) in enumerate(wanted):
-        Path(files[0]).parent.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
         if data := os.environ.get("LTOOD_REFERENCE_DATA"):
             photos = sorted(Path(data, "groceries", source).glob("*.jpg"))
             for file, photo in zip(files, photos[:: len(photos) // len(files)], strict=False):

@@ -46,7 +46,7 @@ def without_listed(images: ImageSet, file: Path) -> ImageSet:
         require(found or is_heading or not name or name.startswith("#"), f"{where} is no image of {images}")
         is_listed[found] = True
     require(not is_listed.all(), f"data.exclude: {file} names every image of {images}")
-    return images.take(~is_listed).noting(f"left out {is_listed.sum():,} images that {file} names")
+    return images.take(~is_listed).noting(f"left out the {is_listed.sum():,} that {file} names")
 
 
 def _plain(path: str) -> str:

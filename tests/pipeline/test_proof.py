@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from tests.pipeline.digits import FROZEN, TRAINED, photos
 
 pytestmark = pytest.mark.usefixtures("no_report")
 METHODS = [kind for kind in vars(methods).values() if hasattr(kind, "loss") and hasattr(kind, "name")]
+
+TRANSFORMER = {"backbone": "test_vit", "backbone_args": None, "pretrained": False, "image_size": 32, "least_epoch": 0}
 
 
 class Cosine(ltood.LinearHead):
@@ -71,8 +74,9 @@ def test_the_methods_cover_every_head():
 @pytest.mark.parametrize("kind", METHODS)
 def test_a_stored_head_that_differs_is_caught_for_every_method(kind, data, spoilt, tmp_path):
     spoilt("head.")
+    model = {"class_path": kind, "init_args": TRANSFORMER} if kind is methods.Adapt else kind
     with pytest.raises(ltood.RunError, match=f"its stored head, a {HEADS[kind.head].__name__}, gives other logits"):
-        ltood.train(TRAINED, {"model": kind}, data=data, trainer={"max_epochs": 1}, output=tmp_path)
+        ltood.train(TRAINED, {"model": model}, data=data, trainer={"max_epochs": 1}, output=tmp_path)
     assert not (tmp_path / "results.json").exists()
 
 
@@ -116,7 +120,7 @@ def test_a_head_that_would_reload_as_a_linear_one(data, tmp_path, monkeypatch):
 
 def test_a_stale_cache_is_caught_and_emptied(data, tmp_path, monkeypatch, embedded):
     def stale(self, keys, outputs, write=FeatureCache.write):
-        write(self, keys, outputs | {"features": outputs["features"].flip(1)})
+        write(self, keys, outputs | {"unwhitened": outputs["unwhitened"].flip(1)})
 
     with monkeypatch.context() as patch, pytest.raises(ltood.RunError, match=r"The feature cache .* was stale"):
         patch.setattr(FeatureCache, "write", stale)
@@ -127,10 +131,10 @@ def test_a_stale_cache_is_caught_and_emptied(data, tmp_path, monkeypatch, embedd
 def test_a_head_that_was_not_fitted_to_these_labels_cannot_claim_their_cross_validation(data, tmp_path, monkeypatch):
     from ltood.methods import frozen
 
-    def fit(features, labels, *args, real=frozen.fit_probe):
-        return real(features, (labels + 1) % 4, *args)
+    def fit(train, *args, real=frozen.fit_top):
+        return real(replace(train, labels=(train.labels + 1) % 4), *args)
 
-    monkeypatch.setattr(frozen, "fit_probe", fit)
+    monkeypatch.setattr(frozen, "fit_top", fit)
     with pytest.raises(ltood.RunError, match="fitted to other features or labels"):
         ltood.train(*FROZEN, data={"train": data["train"]}, output=tmp_path)
 

@@ -78,7 +78,8 @@ def test_a_file_that_is_no_export_of_ours_stays(run, tmp_path, capsys):
 
 
 def test_a_file_that_answers_otherwise_is_not_written(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(export._Exported, "forward", lambda self, images: tuple(self.module(images // 2)))
+    forward = export._Exported.forward
+    monkeypatch.setattr(export._Exported, "forward", lambda self, images: forward(self, images // 2))
     assert ltood_in_process("export", run, "--output", tmp_path / "m.pt2") == 2
     assert "does not answer as" in capsys.readouterr().err and not list(tmp_path.iterdir())
 

@@ -77,14 +77,16 @@ def test_predict_takes_the_sources_that_train_takes(run, tmp_path, monkeypatch):
     assert len(list(predictor("digits:test"))) == len(test)
 
     predict(run, "all.csv", output="out.csv")
-    with pytest.raises(ltood.InputError, match="lists the images to predict"):
+    with pytest.raises(ltood.InputError, match="is an input of this command"):
         predict(run, "out.csv", output="out.csv")
 
 
 def test_the_threshold_keeps_the_chosen_share_of_val(run):
     val = read_standard("digits", "val", run)
     answers = ltood.Predictor(run, "hpm", keep=80)(val.open(i) for i in range(len(val)))
-    assert sum(answer.accepted for answer in answers) in (168, 169)  # the last of 169 sits on the threshold
+    accepted = np.array([answer.accepted for answer in answers])
+    is_rare = val.labels >= 5  # the two smallest classes, which have 60 images between them
+    assert min(accepted.mean(), accepted[is_rare].mean()) == pytest.approx(0.8, abs=0.02)
 
 
 def test_it_streams(run):
@@ -118,8 +120,8 @@ def test_earlier_outputs_and_empty_files_are_replaced(run, tmp_path):
     outputs = {"output": tmp_path / "out.csv", "page": tmp_path / "page.html"}
     for file in outputs.values():
         file.touch()
-    assert predict(run, image, **outputs) == (0, 1, 0)
-    assert predict(run, [image, image, tmp_path / "gone.png"], **outputs) == (0, 2, 1)
+    assert predict(run, image, **outputs)[:3] == (0, 1, 0)
+    assert predict(run, [image, image, tmp_path / "gone.png"], **outputs)[:3] == (0, 2, 1)
     assert len(rows(outputs["output"])) == 3 and "2 of 2 images" in outputs["page"].read_text()
 
 
@@ -217,7 +219,8 @@ def test_p_values_are_the_share_of_known_images_that_score_as_high(run):
     predictor = ltood.Predictor(run, "energy", keep=90)
     known = np.array([answer.score for answer in predictor(map(val.open, range(len(val))))])
     for answer in predictor(map(test.open, range(100))):
-        assert answer.p_value == pytest.approx((1 + (known >= answer.score).sum()) / 211)
+        overall, of_rare = (1 + (known >= answer.score).sum()) / 211, (known[val.labels >= 5] >= answer.score).mean()
+        assert answer.p_value == pytest.approx(max(overall, of_rare))
         assert answer.accepted == (answer.p_value > 0.1)
     msp = next(ltood.Predictor(run, "msp")(test.open(0)))
     assert msp.confidence == pytest.approx(-msp.score)
@@ -262,4 +265,5 @@ def test_the_page_of_rejected_images_groups_a_new_class_and_keeps_names_as_text(
         "error",
         "confidence",
         "p_value",
+        "model",
     ]
