@@ -11,5 +11,5 @@ model:
     # No flips, and turns of under 14 degrees: a mirrored arrow or letter is of another class.
     augment: {crop: resized, min_area: 0.7, flip: false, trivial: 0.1}
 trainer:
-  max_epochs: 2  # each draws at least 2,400 images
+  max_epochs: 2  # each draws about 2,400 images, or all if there are more
 detectors: [guarded_odds, guarded_msp, msp, energy, hpm, hpm_ratio, knn]

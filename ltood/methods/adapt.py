@@ -4,7 +4,6 @@ The adapters never see one fold of the images, so that fold gives an honest thre
 images, so no rare class loses any. If that fold is classified better without adapters, the run keeps `frozen`'s model.
 """
 
-import math
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn import functional as F
 
+from ltood.data.images import ImageSet
 from ltood.data.loading.loaders import Batch
 from ltood.data.module import Feed
 from ltood.data.preprocessing import Preprocessing
@@ -28,6 +28,7 @@ from ltood.methods.engine.trainer_settings import clock_of
 from ltood.methods.frozen import DEFAULT_BACKBONE, SMALL_SIZE, Frozen, embedded_by, folds_of, set_top
 from ltood.methods.losses import adjusted_cross_entropy
 from ltood.models.classifier import Architecture, Classifier
+from ltood.models.probe import log_prior_of
 from ltood.provenance import Probe
 from ltood.runtime.inference import evaluating
 from ltood.runtime.progress import note
@@ -57,7 +58,7 @@ class Adapt(Method):
             pretrained: False leaves the backbone as it is built.
             width: The adapters' inner width.
             tau: Weight of the log prior in the loss; 0 is plain ERM.
-            least_epoch: An epoch goes through a small set as often as it takes to draw so many images.
+            least_epoch: An epoch goes through a small set as often as it takes to draw about so many images.
         """
         super().__init__(backbone=backbone, pretrained=pretrained, **kwargs)
         require(width >= 1 and least_epoch >= 0, "model.width must be positive, and model.least_epoch not negative")
@@ -124,10 +125,22 @@ class Adapt(Method):
         folds = self.splits.folds
         return np.ones(len(self.splits.train), dtype=bool) if folds is None else folds == ALWAYS_TRAINED
 
-    def feed(self) -> Feed:
+    def _epoch(self) -> ImageSet:
+        """Return an epoch's images. A class's share goes by the root of its size, so that few steps reach rare ones."""
         rows = np.flatnonzero(self._is_learnt)
-        repeated = self.splits.train.take(np.tile(rows, max(math.ceil(self.least_epoch / len(rows)), 1)))
-        return replace(super().feed(), splits=replace(self.splits, train=repeated))
+        labels = self.splits.train.labels[rows]
+        sizes = np.bincount(labels)[labels]
+        repeats = np.sqrt(sizes.max() / sizes)
+        repeats *= max(self.least_epoch / repeats.sum(), 1)
+        return self.splits.train.take(np.repeat(rows, repeats.round().astype(int)))
+
+    def feed(self) -> Feed:
+        return replace(super().feed(), splits=replace(self.splits, train=self._epoch()))
+
+    def on_fit_start(self) -> None:
+        """Adjust the logits by the classes' shares in an epoch, which are not those in the training set."""
+        super().on_fit_start()
+        self.log_prior.copy_(log_prior_of(torch.as_tensor(self._epoch().labels), self.splits.num_classes))
 
     def begin_stage(self, index: int) -> None:
         """Let the head see the last layer alone, and start it at the class means."""
