@@ -108,6 +108,10 @@ def predict(
     if review and page:
         review.write(page)
     found = drift.compare(batch.answers(), known, point["value"], classes)
+    if unreadable := decisions["unreadable"]:
+        found["sentence"] = (
+            f"{found['sentence'].removesuffix('.')}; that leaves out {unreadable:,} that cannot be read."
+        )
     tally = Tally(decisions["accept"], decisions["reject"], decisions["unreadable"], found)
     if summary:
         about = {"model": predictor.name, "threshold": point, "classes": batch.counts()}

@@ -1,21 +1,24 @@
 """`data.exclude`: a list of training images to leave out, such as the rows of a `suspects.csv` that were confirmed."""
 
+import csv
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from ltood.data.decoding.formats import has_image_suffix
 from ltood.data.images import ImageSet
 from ltood.data.sources.listed import read_lines
 from ltood.errors import require
 
-_FIRST_CELL = re.compile(r'"((?:[^"]|"")*)"|[^,;\t|]*')
+_DELIMITERS = ",;\t|"
 
 
 def without_listed(images: ImageSet, file: Path) -> ImageSet:
-    """Leave out the images that a file names, one a line or in a table's first column.
+    """Leave out the images that a file names, one in each line or row.
 
     A name is a path, or enough of its end to tell the image from all others. Lines before the first name are headings.
     """
@@ -32,21 +35,34 @@ def without_listed(images: ImageSet, file: Path) -> ImageSet:
         exact = [index for index, path in namesakes if path == whole]
         return exact or [index for index, path in namesakes if path.endswith(end)]
 
-    is_listed = np.zeros(len(images), dtype=bool)
+    is_listed, headings = np.zeros(len(images), dtype=bool), []
     for number, line in enumerate(map(str.strip, read_lines(file)), 1):
-        cell = _FIRST_CELL.match(line)
-        assert cell is not None
-        name = (cell[0] if cell[1] is None else cell[1].replace('""', '"')).strip()
-        found = places(line) or places(name) or places(name.removeprefix("'"))
-        where = f"data.exclude: {file}, line {number}: '{name}'"
+        cells = list(_cells(line))
+        found, where = (
+            next(filter(None, map(places, cells)), []),
+            f"data.exclude: {file}, line {number}: '{line[:200]}'",
+        )
         require(
             len({images.name(index) for index in found}) <= 1, f"{where} fits several images; give more of its path"
         )
-        is_heading = not is_listed.any() and not re.search(r"\.\w{3,4}$|#\d+$", name)
-        require(found or is_heading or not name or name.startswith("#"), f"{where} is no image of {images}")
+        if not found and line.strip(_DELIMITERS + '" ') and not line.startswith("#"):
+            is_heading = not is_listed.any() and not any(map(has_image_suffix, cells))
+            require(is_heading, f"{where} is no image of {images}")
+            headings.append(line)
         is_listed[found] = True
+    has_only_headings = any("file" in _cells(line.lower()) for line in headings[-1:])
+    require(is_listed.any() or has_only_headings or not headings, f"data.exclude: {file} names no image of {images}")
     require(not is_listed.all(), f"data.exclude: {file} names every image of {images}")
-    return images.take(~is_listed).noting(f"left out the {is_listed.sum():,} that {file} names")
+    below = f", below the heading '{' '.join(headings)[:60]}'" if headings else ""
+    return images.take(~is_listed).noting(f"left out the {is_listed.sum():,} that {file} names{below}")
+
+
+def _cells(line: str) -> Iterator[str]:
+    """Yield the line, and its cells under each delimiter that a spreadsheet may have used."""
+    yield line
+    for delimiter in _DELIMITERS:
+        for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []):
+            yield from (cell.strip(), cell.strip().removeprefix("'"))
 
 
 def _plain(path: str) -> str:

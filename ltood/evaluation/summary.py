@@ -111,8 +111,9 @@ def evaluate_bank(bank: Bank, options: ScoringOptions, name: str, scorer: Scorer
         results["suspects"] = {"listed": len(suspects), "sure": sum(one.is_sure for one in suspects)}
 
     def thumbnails() -> dict[str, Any]:
-        pictures = shown(suspects, bank.train.images) if suspects and bank.train.images else []
-        return worst_mistakes(bank, calibration.tested, default, scores, threshold) | {"suspects": pictures}
+        return worst_mistakes(bank, calibration.tested, default, scores, threshold) | {
+            "suspects": shown(suspects or [])
+        }
 
     return Evaluation(results, scoring, diagnostic("The mistakes' thumbnails", thumbnails), suspects)
 

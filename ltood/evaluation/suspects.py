@@ -1,12 +1,11 @@
 """The training images that a person should look at: wrong labels, junk, and near-duplicates under different labels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ltood.data.images import ImageSet
-from ltood.data.junk import find_junk
 from ltood.data.splitting.series import Likeness
 from ltood.detectors.left_out import left_out
 from ltood.evaluation.mistakes import SIDE, thumbnail
@@ -14,6 +13,7 @@ from ltood.features.bank import Bank
 from ltood.features.embedded import Embedded
 from ltood.features.label_noise import Metric, judge_labels
 
+COLUMNS = ("file", "label", "suggested", "reason")
 WRONG, DOUBTFUL, STRAY_IMAGE = "probably the wrong label", "looks like another class", "unlike every class"
 ASSUMED_SHARE = 0.05  # of wrong labels, for the list: a person can pass over a false alarm, and cannot see a miss
 LEAST_CHANCE = 0.1
@@ -22,12 +22,16 @@ MOST_SHOWN = 48
 
 
 class Suspect(NamedTuple):
-    """A row of `suspects.csv`. `index` is the image's place in the training set."""
+    """A row of `suspects.csv`. Its image has the place `place` in `images`."""
 
-    index: int  # type: ignore[assignment]
+    images: ImageSet
+    place: int
     label: str
     suggested: str
     reason: str
+
+    def cells(self) -> dict[str, str]:
+        return dict(zip(COLUMNS, (self.images.name(self.place), self.label, self.suggested, self.reason), strict=True))
 
     @property
     def is_sure(self) -> bool:
@@ -45,7 +49,7 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
     names = bank.classes or [str(label) for label in range(bank.num_classes)]
     verdicts = judge_labels(train.backbone_output, torch.as_tensor(train.labels))
     chances = verdicts.chance_wrong(max(verdicts.share, ASSUMED_SHARE)).numpy()
-    found = {index: ("", reason) for index, reason in find_junk(train.images).items()}
+    found: dict[int, tuple[str, str]] = {}
     for rows in Likeness(train.backbone_output.numpy(), train.labels).copies():
         likeliest = rows[chances[rows].argmin()]
         for index in rows[train.labels[rows] != train.labels[likeliest]].tolist():
@@ -55,7 +59,9 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
         found.setdefault(index, (names[verdicts.rival[index]], DOUBTFUL if verdicts.trusted[index] else WRONG))
     for index in _strays(train):
         found.setdefault(index, ("", STRAY_IMAGE))
-    suspects = [Suspect(index, names[train.labels[index]], *rest) for index, rest in found.items()]
+    junk, reasons = bank.junk or (train.images, [])
+    suspects = [Suspect(junk, place, names[junk.labels[place]], "", reason) for place, reason in enumerate(reasons)]
+    suspects += [Suspect(train.images, place, names[train.labels[place]], *rest) for place, rest in found.items()]
     return sorted(suspects, key=lambda one: not one.is_sure)
 
 
@@ -69,9 +75,6 @@ def _strays(train: Embedded) -> list[int]:
     return np.argsort(-excess, kind="stable")[: np.sum(excess > 0)].tolist()
 
 
-def shown(suspects: list[Suspect], images: ImageSet) -> list[dict[str, Any]]:
+def shown(suspects: list[Suspect]) -> list[dict[str, str]]:
     """Return the first suspects with their thumbnails, so that a report needs no data."""
-    return [
-        one._asdict() | {"file": images.name(one.index), "png": thumbnail(images.open(one.index, SIDE))}
-        for one in suspects[:MOST_SHOWN]
-    ]
+    return [one.cells() | {"png": thumbnail(one.images.open(one.place, SIDE))} for one in suspects[:MOST_SHOWN]]

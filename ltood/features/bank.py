@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ltood.data.duplicates.roles import Sets
 from ltood.data.images import digest
+from ltood.data.junk import Junk
 from ltood.features.embedded import Embedded
 from ltood.provenance import Provenance
 
@@ -31,6 +32,7 @@ class Bank(Sets[Embedded]):
         is_own_train: Whether `train` is what the model was trained on, as far as it remembers.
         has_feature_digests: Whether the file had no identities, so that its digests are those of the features.
         folds: For cross-validation, each training image's fold. None if there can be none.
+        junk: The images that were left out of `train` for showing nothing. A bank's file does not keep them.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Bank(Sets[Embedded]):
     is_own_train: bool = True
     has_feature_digests: bool = False
     folds: np.ndarray | None = None
+    junk: Junk | None = None
 
     @property
     def counts(self) -> np.ndarray:

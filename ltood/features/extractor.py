@@ -200,6 +200,7 @@ def extract(extractor: Extractor, splits: Splits) -> Bank | None:
         weight=weight,
         bias=bias,
         made_up=made_up,
+        junk=splits.junk,
         provenance=provenance,
         model_id=model_id(model),
     )

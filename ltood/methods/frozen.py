@@ -9,9 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from ltood.data.images import ImageSet
-from ltood.data.junk import find_junk
 from ltood.data.preprocessing import Preprocessing
-from ltood.data.splitting.folds import ALWAYS_TRAINED, assign_folds
+from ltood.data.splitting.folds import assign_folds
 from ltood.data.splitting.longtail import place_in_class
 from ltood.data.splitting.splits import Splits
 from ltood.errors import require
@@ -168,10 +167,8 @@ def embedded_by(model: Classifier, images: ImageSet, workers: int) -> Embedded:
 
 
 def folds_of(train: Embedded) -> np.ndarray:
-    """Deal the training images into folds. Junk is in none: one black frame in a rare class would set the threshold."""
-    folds = assign_folds(train.backbone_output.numpy(), train.labels, train.groups)
-    folds[list(find_junk(train.images)) if train.images else []] = ALWAYS_TRAINED
-    return folds
+    """Deal the training images into folds, by what the backbone itself gives."""
+    return assign_folds(train.backbone_output.numpy(), train.labels, train.groups)
 
 
 def set_top(model: Classifier, train: Embedded, probe: Probe) -> None:

@@ -285,4 +285,7 @@ def request_of(origin: Provenance, num_classes: int, preprocessing: Preprocessin
         record = Record(origin.record, origin.held_out)
     elif origin.train_fingerprint:
         record = Fingerprint(origin.train_fingerprint, origin.held_out)
-    return Request(num_classes, origin.classes, preprocessing, None, False, origin.trained_outliers, record, continues)
+    request = Request(
+        num_classes, origin.classes, preprocessing, None, False, origin.trained_outliers, record, continues
+    )
+    return replace(request, drops_junk=bool(origin.probe and origin.record))  # formats 1 and 2 learnt it

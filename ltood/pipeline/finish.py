@@ -64,7 +64,7 @@ def _finish(bank: Bank, options: ScoringOptions, folder: RunFolder, scorer: Scor
     write_images(folder, bank)
     write_bank(folder, bank, options.save_features)
     evaluation = evaluate_bank(bank, options, folder.path.absolute().name, scorer)
-    write_evaluation(folder, evaluation, bank.train)
+    write_evaluation(folder, evaluation)
     pending = folder.with_results(evaluation.results)
     if scorer.extractor and scorer.extractor.model.architecture:  # otherwise the folder holds no model
         prove_model(pending, evaluation.scoring, bank, scorer, network)

@@ -7,11 +7,11 @@ from ltood.data.images import ImageSet
 from ltood.data.sources.lists import format_list
 from ltood.data.splitting.folds import ALWAYS_TRAINED
 from ltood.data.splitting.splits import Splits
+from ltood.evaluation import suspects
 from ltood.evaluation.score import Scored
 from ltood.evaluation.summary import Evaluation
 from ltood.features.bank import Bank
 from ltood.features.bankfile import save_bank, size_of
-from ltood.features.embedded import Embedded
 from ltood.run.folder import RunFolder
 from ltood.runtime.progress import note
 
@@ -36,7 +36,7 @@ def write_detectors(folder: RunFolder, scored: dict[str, Scored]) -> None:
             note(f"{one.saved}. Its figures are kept, but `ltood predict` cannot use it.")
 
 
-def write_evaluation(folder: RunFolder, evaluation: Evaluation, train: Embedded) -> None:
+def write_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
     """Write all but the results, which mark the run as finished."""
     scored = evaluation.scoring.scored
     write_detectors(folder, scored)
@@ -44,9 +44,9 @@ def write_evaluation(folder: RunFolder, evaluation: Evaluation, train: Embedded)
     if evaluation.mistakes:
         folder.write_mistakes(evaluation.mistakes)
     if evaluation.suspects is not None:
-        with files.csv_writer(folder.suspects_file, ("file", "label", "suggested", "reason")) as write_row:
-            for index, *cells in evaluation.suspects:
-                write_row(train.name(index), *cells)
+        with files.csv_writer(folder.suspects_file, suspects.COLUMNS) as write_row:
+            for suspect in evaluation.suspects:
+                write_row(*suspect.cells().values())
 
 
 def write_splits(folder: RunFolder, splits: Splits, folds: np.ndarray | None) -> None:

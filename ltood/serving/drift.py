@@ -150,9 +150,11 @@ def read_predictions(file: Path, model: str, class_names: list[str]) -> Answers:
     try:
         for row in rows:
             name, score, made_by = (row[column].strip() for column in wanted)
+            where = f"{file}, line {start + 1 + rows.line_num}"
             if score:  # an unreadable image has none
+                require(made_by, f"{where} names no model, so it is no prediction. Remove that row.")
                 is_same = made_by.split()[-2:] == model.split()[-2:]  # a run's folder may have been renamed
-                require(is_same, f"{file} is from '{made_by}', whose scores do not compare with those of '{model}'")
+                require(is_same, f"{where} is from '{made_by}', whose scores do not compare with those of '{model}'")
                 scores.append(np.asarray_chkfinite(float(score.replace(",", "."))))
                 classes.append(places[name])
     except InputError:

@@ -14,6 +14,8 @@ from ltood.data.decoding.decode import decode
 from ltood.errors import InputError
 from ltood.features.label_noise import judge_labels
 from ltood.metrics.budget import threshold_for_error
+from ltood.reporting.tables import changes
+from ltood.run.folder import RunFolder
 from ltood.serving import drift, resizing
 from ltood.serving.read_image import read_image
 from tests.methods.test_frozen import FROZEN, photos
@@ -28,12 +30,13 @@ def rows_of(file):
 
 @pytest.fixture(scope="module")
 def dirty(tmp_path_factory):
-    """A folder with three wrong labels and two junk images, its test set, and the run `old` on them."""
+    """A folder with three wrong labels and three junk images, its test set, and the run `old` on them."""
     root = tmp_path_factory.mktemp("in_use")
     train, test = photos(root / "train", [60, 40, 20, 3]), photos(root / "test", [10] * 4)
     for file, label in FLIPPED.items():
         (train / file).rename(train / label / f"was_{file.replace('/', '_')}")
     Image.new("RGB", (90, 50)).save(train / "c1/=black.png")
+    Image.new("RGB", (90, 50)).save(train / "c2/black.png")
     noise(0, 50, 90).save(train / "c0/static.png")
     assert ltood_in_process("train", *FROZEN, "--data.train", train, "--data.test", test, "--output", root / "old") == 0
     return root
@@ -42,17 +45,17 @@ def dirty(tmp_path_factory):
 def test_wrong_labels_and_junk_come_first_and_a_rare_class_is_not_suspect(dirty):
     rows = rows_of(dirty / "old/suspects.csv")
     assert list(rows[0]) == ["file", "label", "suggested", "reason"]
-    assert {row["reason"] for row in rows[:2]} == {"a blank image", "nothing but noise"}
-    assert {(row["label"], row["suggested"]) for row in rows[2:5]} == {(v, k[:2]) for k, v in FLIPPED.items()}
-    assert all("was_" in row["file"] for row in rows[2:5]) and "c3" not in {row["label"] for row in rows}
-    assert results(dirty / "old")["accuracy"]["all"] == 100 and results(dirty / "old")["calibration"]["images"] == 123
+    assert {row["reason"] for row in rows[:3]} == {"a blank image", "nothing but noise"}
+    assert {(row["label"], row["suggested"]) for row in rows[3:6]} == {(v, k[:2]) for k, v in FLIPPED.items()}
+    assert all("was_" in row["file"] for row in rows[3:6]) and "c3" not in {row["label"] for row in rows}
+    assert results(dirty / "old")["accuracy"]["all"] == 100 and results(dirty / "old")["data"]["sizes"]["train"] == 123
     first_screen = (dirty / "old/report.html").read_text().partition("<main>")[2].partition("<details>")[0]
-    assert "Look at the first 5 images in suspects.csv" in first_screen and first_screen.count("<img") == len(rows)
+    assert "Look at the first 6 images in suspects.csv" in first_screen and first_screen.count("<img") == len(rows)
     assert not [word for word in ("AUROC", "OOD", "-shot", "guarded") if word in first_screen.partition("<img")[0]]
 
 
 def test_listed_images_are_left_out_and_the_report_compares_the_two_runs(dirty, tmp_path, capsys):
-    lines = (dirty / "old/suspects.csv").read_text().splitlines()[:6]
+    lines = (dirty / "old/suspects.csv").read_text().splitlines()[:7]
     (listed := tmp_path / "bad.csv").write_text("\ufeffChecked\r\n\r\n" + "\r\n".join(lines).replace(",", ";"))
     train = shutil.copytree(dirty / "train", tmp_path / "train")
     listed.write_text(listed.read_text().replace(str(dirty), "."))
@@ -64,13 +67,22 @@ def test_listed_images_are_left_out_and_the_report_compares_the_two_runs(dirty, 
     capsys.readouterr()
     assert ltood_in_process("report", dirty / "old", tmp_path / "new", "--output", tmp_path / "both.html") == 0
     said = capsys.readouterr().out
-    assert "On the 40 images that both were tested on" in said and "has c4." in said and "60 → 58" in said
-    assert "60 → 58" in (tmp_path / "both.html").read_text()
+    assert "On 40 images that both were tested on" in said and "has c4," in said and "59 → 58" in said
+    assert "59 → 58" in (tmp_path / "both.html").read_text()
 
     for line, cause in (("c0/nowhere.png", "is no image of"), ("5.png", "fits several images")):
         listed.write_text(f"c0/7.png\n{line}\n")
         assert ltood_in_process("train", *args, "--output", tmp_path / "refused") == 2
         assert f"line 2: '{line}' {cause}" in capsys.readouterr().err
+
+
+def test_a_renamed_class_is_no_gain(dirty, tmp_path):
+    for name in ("train", "test"):
+        (shutil.copytree(dirty / name, tmp_path / name) / "c2").rename(tmp_path / name / "renamed")
+    args = [*FROZEN, "--data.train", tmp_path, "--model.tau", 0.9, "--detectors", "[msp]", "--output", tmp_path / "new"]
+    assert ltood_in_process("train", *args) == 0
+    said = " ".join(changes.between(RunFolder(dirty / "old"), RunFolder(tmp_path / "new")).sentences)
+    assert "has c2, so" in said and "has renamed, so" in said and "On 30 images" in said and "0 became right" in said
 
 
 @pytest.mark.parametrize("flips", [0, 20])
@@ -132,7 +144,7 @@ def test_predict_compares_with_an_earlier_table_of_the_same_model(dirty, run, tm
     faded = photos(tmp_path / "faded", [20, 13, 7], strength=0.1)
     ltood.predict(old, faded, output=tmp_path / "second.csv", reference=first, summary=tmp_path / "summary.json")
     found = json.loads((tmp_path / "summary.json").read_text())["drift"]
-    assert found["changed"] and found["scores_moved"] and found["reference_images"] == 125
+    assert found["changed"] and found["scores_moved"] and found["reference_images"] == 126
     with pytest.raises(InputError, match="do not compare"):
         ltood.predict(run, faded, output=tmp_path / "third.csv", reference=first)
 

@@ -13,6 +13,7 @@ from ltood.data.duplicates.checks import identified
 from ltood.data.duplicates.roles import MOST_COPIES, option_of, without_copies
 from ltood.data.excluding import without_listed
 from ltood.data.images import ImageSet
+from ltood.data.junk import without_junk
 from ltood.data.preprocessing import Preprocessing
 from ltood.data.sources.settings import question
 from ltood.data.sources.source import Source, inner_splits, open_source
@@ -39,6 +40,7 @@ class Request:
         trained_outliers: The digests of the `aux` images that it was trained on, as int64 bytes.
         record: The training images that it remembers. Where the source holds them, they are the split.
         continues: Whether the run that began on those images goes on, so that no others will do.
+        drops_junk: Whether to leave blank images and noise out of the training source.
     """
 
     num_classes: int | None = None
@@ -49,6 +51,7 @@ class Request:
     trained_outliers: bytes | None = None
     record: Remembered | None = None
     continues: bool = False
+    drops_junk: bool = False
 
 
 @dataclass
@@ -142,6 +145,8 @@ def list_splits(sources: Sources, request: Request) -> Splits:
     numbering = Numbering(whole, given.get("test"), request.num_classes, request.classes)
     require(numbering.count >= 2, f"data.train ({whole}) has only one class")
     whole = replace(numbering.apply(whole), bits=request.preprocessing.bits if request.preprocessing else None)
+    whole, junk = without_junk(whole) if request.drops_junk else (whole, None)
+    usable = len(source) - (len(junk.images) if junk else 0)
     numbered = {role: _numbered(images, role, numbering, present) for role, images in given.items()}
     wants_leftover = present["val"] == LEFTOVER
     found, change = _divided(whole, sources.imbalance, request, wants_leftover, has_other_sets=bool(given))
@@ -172,7 +177,8 @@ def list_splits(sources: Sources, request: Request) -> Splits:
         held_out=own_val is not None and found.held_out,
         folds=found.folds,
         changed_since_training=change,
-        passed_over=0 if sources.imbalance else len(source) - len(found.train) - len(found.val or ()),
+        passed_over=0 if sources.imbalance else usable - len(found.train) - len(found.val or ()),
+        junk=junk,
         load_seconds=sources.seconds["data.train"] + (sources.seconds["data.aux"] if aux else 0),
     )
 

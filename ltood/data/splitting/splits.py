@@ -7,6 +7,7 @@ import numpy as np
 from ltood.data.classes.numbering import Numbering
 from ltood.data.duplicates.roles import Sets
 from ltood.data.images import ImageSet
+from ltood.data.junk import Junk
 from ltood.data.preprocessing import Preprocessing
 
 
@@ -25,6 +26,7 @@ class Splits(Sets[ImageSet]):
         changed_since_training: How `train` differs from the images that a model remembers, if it does.
         unseen: In that case, a mask of the images of `train` that the model was not trained on, if that is known.
         passed_over: How many images of the training source are in no set, as a model's record lacks them.
+        junk: The images of the training source that were left out for showing nothing, if it was searched for such.
         preprocessing: What the images were checked for, with the scale of their 16-bit files. None until then.
         load_seconds: The time that reading the images to train on took. It is a part of the training's cost.
     """
@@ -41,6 +43,7 @@ class Splits(Sets[ImageSet]):
     changed_since_training: str | None = None
     unseen: np.ndarray | None = None
     passed_over: int = 0
+    junk: Junk | None = None
     preprocessing: Preprocessing | None = None
     load_seconds: float = 0.0
 

@@ -124,7 +124,8 @@ class Learner(LightningModule):
             return request_of(resumed.provenance, resumed.architecture.num_classes, resumed.preprocessing, True)
         if hasattr(self, "classifier"):
             return replace(self.classifier.data_request(), hold_out=self.probe is None)
-        return Request(preprocessing=self.preprocessing_at(self.image_size), hold_out=self.probe is None)
+        preprocessing = self.preprocessing_at(self.image_size)
+        return Request(preprocessing=preprocessing, hold_out=self.probe is None, drops_junk=self.probe is not None)
 
     def prepare(self, data: LongTailData, resumed: Description | None = None) -> None:
         """Check the images for a training, and build the network for them unless a checkpoint has."""

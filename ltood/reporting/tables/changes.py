@@ -9,6 +9,7 @@ from ltood.reporting.tables.cells import Cell, Table, column
 from ltood.run.folder import RunFolder
 
 LEVEL = 0.05
+SHARED = 0.8  # of the smaller set of tested images; with less in common, the reader is told
 
 
 class Changes(NamedTuple):
@@ -45,7 +46,7 @@ def _tested(folder: RunFolder) -> _Tested | None:
 
 
 def between(old: RunFolder, new: RunFolder) -> Changes:
-    """Compare two runs image by image. Classes go by their names, and an image's class is the one that `new` gives."""
+    """Compare two runs image by image. Classes go by their names, and only those that both have are compared."""
     title = f"From {old} to {new}"
     before, after = _tested(old), _tested(new)
     if before is None or after is None:
@@ -53,20 +54,34 @@ def between(old: RunFolder, new: RunFolder) -> Changes:
         return Changes(
             title, [f"{lacking} has not kept each image's answer. Evaluate it again to compare the classes."]
         )
+    old_sizes, new_sizes = _class_sizes(old), _class_sizes(new)
     _, old_rows, new_rows = np.intersect1d(before.identities, after.identities, return_indices=True)
-    if not len(new_rows):
-        return Changes(title, ["The two runs share no tested image. Give both the same data.test to compare them."])
-    gained = sorted(set(_class_sizes(new)) - set(_class_sizes(old)))
-    before, after = before.take(old_rows), after.take(new_rows)
+    is_comparable = np.isin(after.classes[new_rows], list(old_sizes))
+    found = [
+        f"Only {run} has {sentences.listed(sorted(own.keys() - other.keys()))}, so that is not compared."
+        for run, own, other in ((old, old_sizes, new_sizes), (new, new_sizes, old_sizes))
+        if own.keys() - other.keys()
+    ]
+    if len(new_rows) < SHARED * min(tested := (len(before.identities), len(after.identities))) or not len(new_rows):
+        shared = (
+            f"The runs were tested on {tested[0]:,} and {tested[1]:,} images, of which they share {len(new_rows):,}"
+        )
+        found.insert(0, f"{shared}. Give both the same data.test to compare them.")
+    elif old.results["data"]["tested_on"] != new.results["data"]["tested_on"]:
+        found.insert(0, "Only one of the runs has a test set. Give both the same data.test to compare them.")
+    if not is_comparable.any():
+        return Changes(title, found)
+    before, after = before.take(old_rows[is_comparable]), after.take(new_rows[is_comparable])
     was_right, is_right = before.answers == after.classes, after.answers == after.classes
     fixed, broken = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
-    found = [
-        f"On the {sentences.counted(len(new_rows), 'image')} that both were tested on, the right answers went from "
-        f"{was_right.mean():.1%} to {is_right.mean():.1%}: {fixed:,} got right and {broken:,} got wrong, "
+    found += [
+        f"On {sentences.counted(len(was_right), 'image')} that both were tested on, the right answers went from "
+        f"{was_right.mean():.1%} to {is_right.mean():.1%}: {fixed:,} became right and {broken:,} became wrong, "
         f"{'which is more than chance' if _is_clear(fixed, broken) else 'which may be chance'}.",
         f"The rejected ones went from {before.rejected.mean():.1%} to {after.rejected.mean():.1%}.",
-        *([f"Only {new} has {sentences.listed(gained)}."] if gained else []),
     ]
+    if relabelled := int(np.sum(before.classes != after.classes)):
+        found.append(f"The label of {relabelled:,} of them has changed, and both runs are judged by the new one.")
     names, index = np.unique(after.classes, return_inverse=True)
     sizes, gains, losses = (np.bincount(index, mask) for mask in (None, is_right & ~was_right, was_right & ~is_right))
     order = np.argsort((gains - losses) / sizes, kind="stable")
@@ -79,14 +94,13 @@ def between(old: RunFolder, new: RunFolder) -> Changes:
         word = "same" if gain == loss else "better" if gain > loss else "worse"
         return Cell(f"clearly {word}" if _is_clear(int(gain), int(loss)) else word)
 
-    old_sizes, new_sizes = _class_sizes(old), _class_sizes(new)
     columns = [
         column("Class", names[order].tolist()),
         column("Change", map(verdict, gains[order], losses[order])),
         column("Right", rates(was_right, is_right)),
         column("Rejected", rates(before.rejected, after.rejected)),
         column("Tested", [f"{size:,}" for size in sizes[order]]),
-        column("Trained on", [f"{old_sizes.get(name, 0):,} → {new_sizes[name]:,}" for name in names[order]]),
+        column("Trained on", [f"{old_sizes[name]:,} → {new_sizes[name]:,}" for name in names[order]]),
     ]
     note = "A change is clear if chance gives one so large in under 5% of cases, by McNemar's test of that class alone."
     return Changes(
