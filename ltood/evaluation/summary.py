@@ -23,7 +23,7 @@ from ltood.features.embedded import Embedded
 from ltood.metrics import metrics
 from ltood.metrics.by_detector import calibration_error
 from ltood.metrics.geometry import geometry
-from ltood.metrics.thresholds import group_names
+from ltood.metrics.thresholds import group_names, most_keep
 from ltood.provenance import Cost
 from ltood.results import FORMAT, Best, DataRecord, DetectorResults, Results, les
 from ltood.settings import recipe_of
@@ -191,7 +191,15 @@ def _warnings(bank: Bank, calibration: Calibration, accuracy: float | None, opti
             f"The figures are those of {np.count_nonzero(bank.counts) - len(unmeasured)} classes. The other "
             f"{len(unmeasured)} ({names}) have no image to measure on that is unlike those trained on; add some."
         )
-    count = int(calibration.sets_threshold.sum())
+    if bank.provenance.method == "adapt" and not (bank.provenance.probe or {}).get("adapted"):
+        found.append("Adapters did not help on the held-out images, so this run holds the model of frozen.")
+    count, is_few = int(calibration.sets_threshold.sum()), shot_groups(bank.counts)["few"] & (bank.counts > 0)
+    rare = int(is_few[calibration.held.labels[calibration.sets_threshold]].sum())
+    if is_few.any() and most_keep(rare) < options.keep_for(count):
+        found.append(
+            f"Only {rare} of the images that set the threshold are of the rarest classes, so those may be rejected "
+            "more often than it shows."
+        )
     if options.keep is None and (keep := options.keep_for(count)) < USUAL_KEEP:
         found.append(f"The threshold keeps {keep:g}% of known images, the most that {count} held-out ones can promise.")
     return found

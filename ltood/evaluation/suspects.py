@@ -48,7 +48,7 @@ def find_suspects(bank: Bank) -> list[Suspect] | None:
         return None
     names = bank.classes or [str(label) for label in range(bank.num_classes)]
     verdicts = judge_labels(train.backbone_output, torch.as_tensor(train.labels))
-    chances = verdicts.chance_wrong(max(verdicts.share, ASSUMED_SHARE)).numpy()
+    chances = verdicts.chance_wrong(ASSUMED_SHARE).numpy()
     found: dict[int, tuple[str, str]] = {}
     for rows in Likeness(train.backbone_output.numpy(), train.labels).copies():
         likeliest = rows[chances[rows].argmin()]

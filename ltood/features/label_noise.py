@@ -41,20 +41,20 @@ class Verdicts(NamedTuple):
     Attributes:
         trusted: A mask of the labels that a head is fitted to.
         metric: That of the trusted images.
-        share: The estimated share of wrong labels.
+        share: The share of wrong labels, as estimated from the other classes.
         probability: That of its own label, with every class counting alike, so that none is doubted for being rare.
         rival: The likeliest other class.
     """
 
     trusted: Tensor
     metric: Metric
-    share: float
+    share: Tensor
     probability: Tensor
     rival: Tensor
 
-    def chance_wrong(self, share: float) -> Tensor:
-        """Return the chance that each label is wrong, if that share of all labels is."""
-        return _chance_wrong(self.probability, share, len(self.metric.statistics.classes))
+    def chance_wrong(self, least_share: float) -> Tensor:
+        """Return the chance that each label is wrong, if at least that share of all labels is."""
+        return _chance_wrong(self.probability, self.share.clamp(min=least_share), len(self.metric.statistics.classes))
 
 
 def judge_labels(vectors: Tensor, labels: Tensor) -> Verdicts:
@@ -64,7 +64,7 @@ def judge_labels(vectors: Tensor, labels: Tensor) -> Verdicts:
     metric = Metric.of(vectors, labels)
     for _ in range(ROUNDS):
         cosines, columns = _cosines(vectors, index, trusted, metric)
-        scale, share = _likeliest(cosines, counts.log()[columns], len(classes))
+        scale, share = _likeliest(cosines, index, counts.log()[columns], len(classes))
         probability = (scale * cosines).softmax(1)[:, 0]
         wanted = (_chance_wrong(probability, share, len(classes)) < 0.5) | _best_of_each(probability, index, counts)
         if torch.equal(wanted, trusted):
@@ -98,18 +98,23 @@ def _cosines(vectors: Tensor, index: Tensor, trusted: Tensor, metric: Metric) ->
     return cosines, columns
 
 
-def _likeliest(cosines: Tensor, log_sizes: Tensor, classes: int) -> tuple[float, float]:
-    """Return the scale and the share of wrong labels that explain the labels best. Of equal ones, the least share."""
-    likelihoods = {}
-    for scale in SCALES:
-        own = (scale * cosines + log_sizes).softmax(1)[:, 0]
-        for share in SHARES:
-            given = (1 - share) * own + share * (1 - own) / max(classes - 1, 1)
-            likelihoods[scale, share] = float(given.clamp(min=1e-300).log().sum())
-    return max(likelihoods, key=likelihoods.__getitem__)
+def _likeliest(cosines: Tensor, index: Tensor, log_sizes: Tensor, classes: int) -> tuple[float, Tensor]:
+    """Return the scale that explains the labels best, and for each image the share of wrong labels that does.
+
+    That share is the one which the other classes show. Otherwise a rare class that is hard to tell from a common one
+    would itself be the proof that its labels are wrong.
+    """
+    shares = cosines.new_tensor(SHARES)
+    by_class = cosines.new_zeros(len(SCALES), classes, len(SHARES))
+    for scale, sums in zip(SCALES, by_class, strict=True):
+        own = (scale * cosines + log_sizes).softmax(1)[:, :1]
+        given = (1 - shares) * own + shares * (1 - own) / max(classes - 1, 1)
+        sums.index_add_(0, index, given.clamp(min=1e-300).log())
+    best = int(by_class.sum(1).amax(1).argmax())
+    return SCALES[best], shares[(by_class[best].sum(0) - by_class[best]).argmax(1)][index]
 
 
-def _chance_wrong(probability: Tensor, share: float, classes: int) -> Tensor:
+def _chance_wrong(probability: Tensor, share: Tensor, classes: int) -> Tensor:
     wrong = share * (1 - probability) / max(classes - 1, 1)
     return wrong / (wrong + (1 - share) * probability).clamp(min=1e-300)
 

@@ -6,7 +6,7 @@ images, so no rare class loses any. If that fold is classified better without ad
 
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -49,6 +49,7 @@ class Adapt(Method):
         width: int = 16,
         tau: float = 1.0,
         least_epoch: int = 2400,
+        arithmetic: Literal["int8", "float32"] | None = None,
         **kwargs: Any,
     ) -> None:
         """Adapters beside each block's attention and MLP.
@@ -59,6 +60,7 @@ class Adapt(Method):
             width: The adapters' inner width.
             tau: Weight of the log prior in the loss; 0 is plain ERM.
             least_epoch: An epoch goes through a small set as often as it takes to draw about so many images.
+            arithmetic: That of `frozen`'s model, if the run keeps it. Adapters always run in float32.
         """
         super().__init__(backbone=backbone, pretrained=pretrained, **kwargs)
         require(width >= 1 and least_epoch >= 0, "model.width must be positive, and model.least_epoch not negative")
@@ -66,7 +68,8 @@ class Adapt(Method):
         self.width = width
         self.least_epoch = least_epoch
         # In a tuple, so that it is no part of this module, and no checkpoint holds it.
-        self._rival = (Frozen(backbone, self.image_size, tau, pretrained=pretrained, backbone_args=self.backbone_args),)
+        network = {"pretrained": pretrained, "backbone_args": self.backbone_args, "arithmetic": arithmetic}
+        self._rival = (Frozen(backbone, self.image_size, tau, **network),)  # type: ignore[arg-type]
         self.probe = {**self.rival.probe, "adapted": True}
         self._is_complete = False
 

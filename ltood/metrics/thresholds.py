@@ -13,6 +13,7 @@ from ltood.metrics.budget import threshold_for_error
 from ltood.results import OperatingPoint, RejectedClass
 
 WORST_CLASSES = 5
+WHOLE_CLASS = 4  # held-out images; a class with fewer counts for less
 RARE_IMAGES = 60  # with fewer, one odd image would set the threshold
 
 
@@ -73,7 +74,7 @@ class PValues(NamedTuple):
 
         found = [np.arange(len(scores) + 1, 0, -1) / (len(scores) + 1)]
         if labels is not None and is_rare is not None:
-            weights = 1 / np.bincount(labels)[labels]
+            weights = 1 / np.bincount(labels)[labels].clip(min=WHOLE_CLASS)
             usual_weight = np.square(weights).sum() / weights.sum()  # of a new image, which counts as one more
             found += [steps(weights, usual_weight), steps(is_rare.astype(float), 0)]
         return cls(scores[order], np.max(found, 0))

@@ -65,6 +65,7 @@ def test_adapters_that_do_not_help_give_way_to_frozens_model(folder, tmp_path, m
     )
     assert_same_weights(tmp_path / "a", tmp_path / "b")
     assert results(tmp_path / "a")["calibration"]["images"] == 50
+    assert "holds the model of frozen" in " ".join(results(tmp_path / "a")["warnings"])
 
 
 def test_it_resumes_with_the_fold_that_it_began_with(folder, tmp_path, monkeypatch):

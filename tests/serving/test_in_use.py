@@ -96,6 +96,12 @@ def test_only_wrong_labels_are_distrusted(flips):
     assert len(distrusted ^ set(wrong)) <= flips / 10
 
 
+def test_a_rare_class_that_resembles_a_common_one_keeps_its_labels():
+    vectors = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
+    vectors[60:62, 0] += 8  # the other two of its four images look like the common class
+    assert judge_labels(vectors, torch.tensor([0] * 60 + [1] * 4)).trusted[60:].all()
+
+
 @pytest.mark.parametrize("budget", [2, 5])
 def test_an_error_budget_is_kept_with_its_confidence_for_either_mix_of_classes(budget):
     """A score is uniform, and an image is wrong with the chance `slope * score ** 2`, so the true errors are known."""

@@ -77,7 +77,7 @@ def next_step(model: EvaluatedModel) -> str:
         return f"{looked} Then {adapt}" if has_adapt else looked
     if has_adapt:
         return f"Its figures are poor, so {adapt}"
-    if point["ood_recall"]["mean"] is None and point.get("estimated_recall") is None:
+    if not is_poor and point["ood_recall"]["mean"] is None and point.get("estimated_recall") is None:
         return (
             "Collect some images that belong to no class, and try them with `ltood extend RUN --data.ood.mine FOLDER`."
         )
