@@ -38,7 +38,7 @@ def cleanlabs_ranking(bank: Bank, labels: np.ndarray) -> np.ndarray:
 
     features, found = 25 * bank.train.backbone_output.numpy(), np.zeros((len(labels), bank.num_classes))
     for fitted, held in KFold(5, shuffle=True, random_state=0).split(features):
-        probe = LogisticRegression(max_iter=300).fit(features[fitted], labels[fitted])
+        probe = LogisticRegression(max_iter=1000).fit(features[fitted], labels[fitted])
         found[np.ix_(held, probe.classes_)] = probe.predict_proba(features[held])
     return np.argsort(get_label_quality_scores(labels, found))
 

@@ -15,7 +15,7 @@ from ltood.files import for_csv
 from ltood.metrics.thresholds import Scores
 
 FEWEST_IMAGES = 20
-LEVEL = 0.015  # of each of the three tests, so that together they raise under 5% of false alarms
+LEVEL = 0.01  # of each of the three tests, so that together they raise under 5% of false alarms
 # In a large batch any difference is significant, so it must also be as large as these.
 LEAST_SHIFT = 0.05  # between the scores' distributions, or the share of images that would have to change their class
 LEAST_REJECTED = 0.02

@@ -131,6 +131,10 @@ def print_threshold(folder: RunFolder, label: str, operating_point: OperatingPoi
         lines.append(f"In the run it rejected {rejected['all']:.1f}% ({rated}): {sentences.by_shots(rejected)}.")
     if (error := operating_point.get("error")) is not None:
         lines.append(f"Of the accepted ones, {error:.1f}% had the wrong class.")
+        if budget and error > budget:
+            lines.append(
+                "That is over the budget, so they may be unlike the held-out images. Give some like them as data.val."
+            )
     if (caught := operating_point["ood_recall"]["mean"]) is not None:
         lines.append(f"It caught {caught:.1f}% of the unknown images.")
     elif (caught := operating_point.get("estimated_recall")) is not None:
