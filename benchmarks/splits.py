@@ -9,6 +9,7 @@ Each line gives the cross-validated accuracy, and the share of each set that `ms
 import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ltood.data.splitting.folds import FOLDS, assign_folds, units_of
+from ltood.features.bankfile import load_bank
 from ltood.models.probe import fit_probe
 
 
@@ -69,7 +71,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "large":
         large()
     else:
-        bank = np.load(sys.argv[1])
-        roles = [role for role in ("train", "val", "test") if f"{role}_features" in bank]
-        sets = {role: (bank[f"{role}_features"], bank[f"{role}_labels"]) for role in roles}
+        bank = load_bank(Path(sys.argv[1]))
+        roles = {"train": bank.train, "val": bank.val, "test": bank.test}
+        sets = {role: (25 * F.normalize(one.backbone_output).numpy(), one.labels) for role, one in roles.items() if one}
         compare(*sets.pop("train"), sets)
