@@ -82,7 +82,9 @@ def next_step(model: EvaluatedModel) -> str:
             "Collect some images that belong to no class, and try them with `ltood extend RUN --data.ood.mine FOLDER`."
         )
     weakest = min(rows, key=lambda row: (row.accuracy or 0, row.training_images), default=None)
-    if weakest and (weakest.training_images < FEW_IMAGES or (weakest.accuracy or 0) < POOR_ACCURACY):
+    if weakest and (weakest.accuracy or 0) < POOR_ACCURACY:
         found = f"it has {weakest.training_images:,}, and {weakest.accuracy:.0f}% come out right"
         return f"Add images of {weakest.name}: {found}."
+    if weakest and weakest.training_images < FEW_IMAGES:
+        return f"Add images of {weakest.name}, which has only {weakest.training_images:,}."
     return "Try it on images from another day or place with `ltood predict`, which says whether they differ."
