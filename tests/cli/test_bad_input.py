@@ -72,7 +72,7 @@ def folders(tmp_path, monkeypatch):
         (["--trainer.devices", 4096], "trainer.devices is 4096"),
         (["--trainer.accelerator", "cuda"], "trainer: "),
         (["--config", "methods/oe", "--data.batch_size", 4, "--data.aux", "null"], "oe trains on auxiliary outliers"),
-        (["--model.cuda_graph", "true"], "needs training on one GPU"),
+        (["--model.cuda_graph", "true"], "needs training on a GPU"),
         (["--every_n_epochs", 1], "data.val, which is not set"),
         (["--keep", 99], "They support a keep of at most 94.44"),
         (["--output", "own"], "own/config.yaml was not written by ltood"),

@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 
 import ltood
-from ltood.detectors import linalg, training
+from ltood.detectors import left_out, linalg, training
 from ltood.detectors.scores import blends, neighbours
 from tests.support import REFERENCE
 
@@ -193,7 +193,7 @@ def test_working_in_pieces_moves_no_score(name, monkeypatch):
     rows = np.random.default_rng(0).permutation(len(TRAIN))
     queries = np.concatenate([QUERIES, -QUERIES[:8]])
     whole = fitted(name, rows).score(queries, midlevel=queries[:, :16])
-    monkeypatch.setattr(blends, "rows_at_once", lambda classes: 3)
+    monkeypatch.setattr(left_out, "rows_at_once", lambda classes: 3)
     monkeypatch.setattr(neighbours, "BANK_ROWS", 73)  # the last piece has one row, which is fewer than k
     monkeypatch.setattr(training, "MAX_LOGITS", 500)
     np.testing.assert_allclose(fitted(name, rows).score(queries, midlevel=queries[:, :16]), whole, rtol=1e-5, atol=1e-5)

@@ -67,7 +67,7 @@ def test_a_changed_image_model_or_cache_file_is_never_taken_from_the_cache(tmp_p
         return sum(embedded)
 
     whole = count("a")
-    noise(0).save(tmp_path / "photos/c0/0.png")
+    noise(0, 5, 7).resize((90, 50)).save(tmp_path / "photos/c0/0.png")
     assert count("b") == 1
     assert count("c", "--seed_everything", 1) == whole  # other random weights
     for file in (tmp_path / "cache").rglob("*.safetensors"):

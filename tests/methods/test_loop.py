@@ -15,11 +15,13 @@ from ltood.data.images import ImageSet, Pixels
 from ltood.data.loading.augment import Augment
 from ltood.data.loading.loaders import Batch
 from ltood.methods.engine.optimizers import OptimizerConfig
+from tests.methods.test_adapt import NAME, SHAPE
 from tests.support import TINY, ltood_in_process, results
 
 OVERLAYS = [name for name in shipped() if name.startswith("methods/") and name.count("/") == 1]
 CLASSES = [kind for kind in vars(methods).values() if hasattr(kind, "loss") and hasattr(kind, "name")]
 NETWORK = {"backbone": "narrow", "backbone_args": {"widths": [8, 16]}, "image_size": 16}
+TRANSFORMER = {"backbone": NAME, "backbone_args": SHAPE, "pretrained": False, "image_size": 28}
 
 
 def digits(**options):
@@ -75,7 +77,8 @@ class HostTraffic(TorchDispatchMode, Callback):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_no_step_waits_for_the_device_and_bf16_works(kind):
     augment = Augment(jitter=0.8, greyscale=0.2, cutout=0.2)
-    method, watcher = kind(**NETWORK, augment=augment), HostTraffic()
+    network = TRANSFORMER if kind is methods.Adapt else NETWORK
+    method, watcher = kind(**network, augment=augment), HostTraffic()
     fit(method, watcher, ltood.TrainingCost(), max_epochs=1, limit_train_batches=5, precision="bf16-mixed")
     assert watcher.seen > 500 and watcher.waits == []
     assert np.isfinite(method.classifier.provenance.history[0]["train/loss"])
