@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import ltood
 import ltood.methods
 from ltood.evaluation import default_detector
+from ltood.methods import frozen
 from ltood.models.probe import fit_probe
 from tests.support import ltood_in_process, noise, python, results
 
@@ -173,3 +174,16 @@ def test_groups_that_leave_little_to_hold_out_are_refused_before_the_work(tmp_pa
     (tmp_path / "a.csv").write_text("path,label,group\n" + "\n".join(rows))
     assert ltood_in_process("train", *FROZEN, "--data.train", tmp_path / "a.csv", "--output", tmp_path / "a") == 2
     assert "17 of its 21 images" in capsys.readouterr().err and not embedded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tolerated", "size"), [(1, 112), (-1, 224)])
+def test_tiny_images_get_the_size_that_the_trial_chose(tmp_path, monkeypatch, tolerated, size):
+    monkeypatch.setattr(frozen, "TRIAL_IMAGES", 10)
+    monkeypatch.setattr(frozen, "TOLERATED_LOSS", tolerated)
+    args = ["--config", "frozen", "--data.train", photos(tmp_path / "photos", [12, 10]), "--detectors", "[msp]"]
+    args += ["--trainer.accelerator", "cpu", "--wandb.mode", "disabled", "--output", tmp_path / "a"]
+    assert ltood_in_process("train", *args) == 0
+    assert torch.load(tmp_path / "a/model.ckpt", weights_only=True)["ltood"]["preprocessing"]["size"] == size
+    assert ltood_in_process("predict", tmp_path / "a", tmp_path / "photos/c1", "--output", tmp_path / "a.csv") == 0
+    assert (tmp_path / "a.csv").read_text().count(",c1,") == 10
