@@ -193,20 +193,22 @@ def test_the_guide_to_ones_own_images(weights, tmp_path, monkeypatch, capsys):
     shutil.copy("new_photos/0.JPG", "photo.jpg")
     guide = (ROOT / "docs/your-images.md").read_text()
     commands = [shlex.split(line)[1:] for line in re.findall(r"^ *ltood .*", guide, re.M)]
-    assert [command[0] for command in commands] == ["doctor", "train", "predict", "export", "train"]
+    assert [command[0] for command in commands] == ["doctor", "train", "train", "predict", "export", "train"]
     for command in commands:
         small = []
         if "frozen" in command:
             small = ["--model.image_size", 42]
+        elif "adapt" in command:
+            small = ["--model.image_size", 42, "--model.least_epoch", 60]
         elif "finetune" in command:
             small = ["--model.image_size", 72, "--trainer.max_epochs", 10, "--data.batch_size", 16]
         assert ltood_in_process(*command, *small) == 0
     assert {row["class"] for row in rows(tmp_path / "predictions.csv")} == {"écureuil"}
-    for name in ("photos", "finetuned"):
+    for name in ("photos", "adapted", "finetuned"):
         found = results(tmp_path / "runs" / name)
         assert found["les"] is None and found["accuracy"]["all"] > 80  # the pretraining's cost is not known
     shutil.rmtree("photos")
-    predicting, serving = re.findall(r"```python\n(.*?)```", guide, re.S)
+    predicting, serving = re.findall(r"```python\n(.*?)```", guide + (ROOT / "docs/in-use.md").read_text(), re.S)
     capsys.readouterr()
     exec(predicting, {})
     assert capsys.readouterr().out.count("écureuil") == 4
