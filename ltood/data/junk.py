@@ -30,7 +30,8 @@ def without_junk(images: ImageSet) -> tuple[ImageSet, Junk]:
         image = images.store.open(row, DRAFT_SIDE)
         if np.ptp(np.asarray(image.resize((32, 32), Image.Resampling.BOX)), axis=(0, 1)).max() <= FLAT:
             return "a blank image"
-        grey = np.asarray(image.crop((0, 0, *(min(side, 256) for side in image.size))).convert("L"), dtype=np.float32)
+        corner = image.crop((0, 0, min(image.width, 256), min(image.height, 256)))
+        grey = np.asarray(corner.convert("L"), dtype=np.float32)
         # In noise, neighbouring pixels differ as much as any two do, which is by twice the variance.
         is_noise = all(np.square(np.diff(grey, axis=axis)).sum() > 1.6 * grey.var() * grey.size for axis in (0, 1))
         return "nothing but noise" if is_noise and grey.std() > FLAT else ""

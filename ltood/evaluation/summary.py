@@ -191,7 +191,8 @@ def _warnings(bank: Bank, calibration: Calibration, accuracy: float | None, opti
             f"The figures are those of {np.count_nonzero(bank.counts) - len(unmeasured)} classes. The other "
             f"{len(unmeasured)} ({names}) have no image to measure on that is unlike those trained on; add some."
         )
-    if bank.provenance.method == "adapt" and not (bank.provenance.probe or {}).get("adapted"):
+    probe = bank.provenance.probe
+    if bank.provenance.method == "adapt" and not (probe and probe.get("adapted")):
         found.append("Adapters did not help on the held-out images, so this run holds the model of frozen.")
     count, is_few = int(calibration.sets_threshold.sum()), shot_groups(bank.counts)["few"] & (bank.counts > 0)
     rare = int(is_few[calibration.held.labels[calibration.sets_threshold]].sum())

@@ -1,5 +1,8 @@
 """ltood's own blends of several scores, each standardised over training images that are scored as if new."""
 
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -122,7 +125,7 @@ class GuardedMSP(Detector):
     """
 
     name = "guarded_msp"
-    sweep = {"margin": (1.0, 2.0, 3.0, 5.0)}
+    sweep: ClassVar[Mapping[str, Sequence[object]]] = {"margin": (1.0, 2.0, 3.0, 5.0)}
     weight: float = 4.0
     margin: float = 3.5
 
