@@ -136,9 +136,11 @@ class Frozen(Learner):
     def _may_shrink(self, splits: Splits) -> bool:
         if self.image_size or not (self.pretrained and self.whiten and "dinov2" in self.backbone):
             return False
+        if len(splits.train) < 2 * TRIAL_IMAGES:
+            return False
         sample = splits.train.spread(100)
         sides = (max(header.width, header.height) for header in sample.each(sample.store.inspect, "Measuring"))
-        return len(splits.train) >= 2 * TRIAL_IMAGES and np.quantile(list(sides), 0.9) <= SMALL_SIZE
+        return bool(np.quantile(list(sides), 0.9) <= SMALL_SIZE)
 
     def configure_optimizers(self) -> None:
         """There is none."""

@@ -16,7 +16,7 @@ from ltood.errors import InputError, require
 from ltood.models import backbones
 from ltood.models.adapters import add_adapters
 from ltood.models.heads import HEADS, LinearHead, in_float64
-from ltood.models.int8 import Int8Backbone, has_int8_form
+from ltood.models.int8 import Int8Backbone, has_int8_form, round_weights
 from ltood.models.midlevel import Middle, find_midlevel, listed_midlevel, tapping
 from ltood.models.networks import NETWORKS
 from ltood.models.whitening import Whitening, joined
@@ -191,6 +191,12 @@ class Classifier(nn.Module):
         twin = copy(self)
         twin.int8 = None
         return twin if self.int8 else self
+
+    def leave_int8(self) -> None:
+        """Change an int8 model for good into one that computes in float32, with the same rounded weights."""
+        if self.int8:
+            round_weights(self.backbone)
+            self.int8 = None
 
     def forward(self, images: Tensor) -> Output:
         size = self.preprocessing.size

@@ -54,9 +54,8 @@ class _Exported(nn.Module):
     def __init__(self, predictor: Predictor, outputs: Sequence[str], keeps_int8: bool) -> None:
         super().__init__()
         self.module = copy.deepcopy(predictor.module).float()
-        if not keeps_int8 and (model := self.module.classifier).int8:
-            int8.round_weights(model.backbone)
-            model.int8 = None
+        if not keeps_int8:
+            self.module.classifier.leave_int8()
         self.resizes = takes_any_size(predictor)
         self.count = len(outputs)
         self.knots, self.p_values = (nn.Buffer(torch.tensor(part).float()) for part in predictor.p_values)

@@ -11,7 +11,6 @@ from PIL import ExifTags, Image
 
 from ltood.data.synthetic import made_up_images
 from ltood.errors import require
-from ltood.models.int8 import round_weights
 from ltood.runtime.inference import evaluating
 from ltood.serving.predictor import Predictor
 from ltood.serving.read_image import read_image
@@ -41,8 +40,7 @@ def checked_gap(predictor: Predictor, run: Runner, takes_any_size: bool, in_floa
     module = predictor.module
     if in_float32 and predictor.model.int8:
         module = copy.deepcopy(module)
-        round_weights(module.classifier.backbone)
-        module.classifier.int8 = None
+        module.classifier.leave_int8()
     with evaluating(module, predictor.device):
         output = module.classifier.look(images := torch.from_numpy(ready))
         expected, logits = module.decide(images, output).score.numpy()[rows], output.class_logits.numpy()[rows]

@@ -134,7 +134,7 @@ def test_an_int8_run_keeps_its_arithmetic_in_predict_and_in_an_export_without_fl
     assert "computes this int8 model in float32" in capsys.readouterr().out
 
 
-def test_adapters_can_be_served_in_int8(folder, tmp_path):
+def test_a_run_that_falls_back_to_frozen_takes_the_arithmetic_that_was_asked_for(folder, tmp_path):
     args = ["--model.arithmetic", "int8", "--data.train", folder, "--output", tmp_path / "a"]
     assert ltood_in_process("train", *ADAPT, *args) == 0  # a run finishes only if its stored model gives its figures
     assert ltood.load_classifier(tmp_path / "a").int8
