@@ -101,19 +101,6 @@ def test_a_format_2_run_is_extended_on_the_split_that_it_was_made_with(name, kee
     assert next(ltood.Predictor(run)(np.zeros((8, 8), np.uint8))).error is None
 
 
-@pytest.mark.parametrize("name", ["format1", "format2_held_out"])
-def test_an_earlier_form_of_fusion_can_be_fitted_again_and_is_no_seed_of_the_present_one(name, tmp_path, no_report):
-    shutil.copytree(REFERENCE / name, run := tmp_path / "run")
-    old = ltood.Run(run).results["detectors"]["fusion"]
-    forms = ["fusion", {"name": "fusion", "label": "again", **old["given"]}, {"name": "fusion", "label": "present"}]
-    [extended] = ltood.extend(run, detectors=forms)
-    found = extended.results["detectors"]
-    assert found["fusion"]["mean"] == old["mean"] and found["fusion"]["given"] != found["present"]["given"]
-    stored, scores = np.load(REFERENCE / name / "scores.npz")["scores/fusion/test"], np.load(run / "scores.npz")
-    np.testing.assert_allclose(scores["scores/again/test"], stored, atol=1e-2)
-    assert np.abs(scores["scores/present/test"] - stored).max() > 0.1
-
-
 def test_a_format_2_model_is_measured_on_the_images_that_it_held_out(tmp_path, no_report):
     old = results(REFERENCE / "format2_held_out")
     new = ltood.evaluate(REFERENCE / "format2_held_out", output=tmp_path, wandb={"mode": "disabled"}).results

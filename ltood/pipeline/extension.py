@@ -69,8 +69,7 @@ class Additions:
         for label, config in self.detectors.items():
             if record := results["detectors"].get(label):
                 detector = create_detector(**config)
-                stored = create_detector(record["name"], **record["given"])
-                is_same = config.keys() == {"name"} or detector.config == stored.config  # a name asks for no settings
+                is_same = detector.config == create_detector(record["name"], **record["given"]).config
                 is_same &= detector.name == record["name"] and record.get("code") in (None, code_of(detector))
                 require(
                     is_same and self.tune in (None, record["tuned"]),

@@ -7,11 +7,7 @@ import numpy as np
 from ltood.metrics.thresholds import Scores, group_names
 from ltood.settings import Settings, recipe_of, training_settings
 
-# By format, the defaults of `fusion` that differ from today's. With them it is never averaged with today's form.
-_OLD_FUSION: dict[int, Settings] = {
-    1: {"midlevel_weight": 1.0, "by_class": False, "margin": 1.0},
-    2: {"midlevel_weight": 1.0, "cosine_weight": 1.0},
-}
+_OLD_FUSION = {"cosine_weight": 0.0, "by_class": False, "margin": 1.0}  # so that it is never averaged with today's
 
 
 def upgraded_config(config: Settings) -> Settings:
@@ -26,11 +22,7 @@ def upgraded_config(config: Settings) -> Settings:
 
 
 def from_format2(results: Any) -> None:
-    """Add what format 2 worked out anew each time, or took for granted."""
-    for record in results["detectors"].values():
-        if record["name"] == "fusion" and "given" in record:
-            untuned = {key: value for key, value in _OLD_FUSION[2].items() if record["params"].get(key) == value}
-            record["given"] = untuned | record["given"]
+    """Add what format 2 worked out anew each time."""
     results["data"].setdefault("shot_groups", group_names(_shot_groups(np.array(results["data"]["class_counts"]))))
     results.pop("began_in_format", None)
     if (settings := results.get("settings")) and settings.get("model.mirror") is False:  # which is its default
@@ -63,7 +55,7 @@ def from_format1(old: Any, scores: dict[str, Scores], config: Settings | None) -
     given = {label: {key: value for key, value in entry.items() if key != "name"} for label, entry in given.items()}
     for label, record in results["detectors"].items():
         record.setdefault("estimate", None)
-        record.setdefault("given", (_OLD_FUSION[1] if record["name"] == "fusion" else {}) | given.get(label, {}))
+        record.setdefault("given", (_OLD_FUSION if record["name"] == "fusion" else {}) | given.get(label, {}))
         record.setdefault("tuned", bool(config["tune"] if config else record["tuning"]))
         record["threshold"].setdefault("worst_classes", scores[label].worst_classes(record["threshold"]["value"]))
     cost = results["cost"]

@@ -36,8 +36,7 @@ def test_class_energy():
 
 
 @pytest.mark.parametrize("per_class", [2, 12])  # fewer images than dimensions, and more
-@pytest.mark.parametrize("params", [{}, {"cosine_weight": 1, "midlevel_weight": 1}])
-def test_fusion(per_class, params):
+def test_fusion(per_class):
     rows = first_of_each_class(per_class)
     train, labels, count = TRAIN[rows], LABELS[rows], len(rows)
     queries = np.concatenate([QUERIES, -QUERIES[:8]])  # some are far enough for the alarm
@@ -67,8 +66,7 @@ def test_fusion(per_class, params):
 
     (distances, cosines), (mid_distances, _) = geometry(32, 1), geometry(16, 0.01)
     logits = np.concatenate([train, queries]) @ W.T + B
-    blend = std(np.log(distances.min(1))) + 0.3 * std(-logsumexp(logits, 1))
-    blend += params.get("cosine_weight", 0) * std(np.log(1 - cosines.max(1)))
+    blend = std(np.log(distances.min(1))) + 0.3 * std(-logsumexp(logits, 1)) + std(np.log(1 - cosines.max(1)))
     middle = std(np.log(mid_distances.min(1)))
     members = [middle[:count][labels == label] for label in range(10)]
     mean = np.array([m.sum() / (len(m) + 20) for m in members])
@@ -76,9 +74,8 @@ def test_fusion(per_class, params):
     guesses = logits.argmax(1), distances.argmin(1), mid_distances.argmin(1)
     alarm = np.maximum(np.mean([(middle - mean[g]) / np.sqrt(variance[g]) for g in guesses], 0) - 0.75, 0)[count:]
     assert 0 < (alarm > 0).sum() < len(queries)
-    found = fitted("fusion", rows, **params).score(queries, midlevel=queries[:, :16])
-    expected = std(blend)[count:] + params.get("midlevel_weight", 0.5) * alarm
-    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+    found = fitted("fusion", rows).score(queries, midlevel=queries[:, :16])
+    np.testing.assert_allclose(found, std(blend)[count:] + alarm, rtol=1e-5, atol=1e-5)
 
 
 def test_fusion_does_not_shut_out_a_class_that_is_unusual_in_the_middle():
@@ -89,7 +86,7 @@ def test_fusion_does_not_shut_out_a_class_that_is_unusual_in_the_middle():
     midlevel = 9 + means[labels] + np.where(labels == 7, 2, 1)[:, None] * rng.normal(size=(8000, 24))
 
     def rejected(**params):
-        detector = ltood.create_detector("fusion", midlevel_weight=1, **params)
+        detector = ltood.create_detector("fusion", **params)
         detector.fit(features[:4000], labels[:4000], unit(means), midlevel=midlevel[:4000])
         scores = detector.score(features[4000:], midlevel=midlevel[4000:]).numpy()
         return np.mean(scores[labels[4000:] == 7] > np.quantile(scores, 0.95))

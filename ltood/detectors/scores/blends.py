@@ -24,11 +24,10 @@ SAMPLE_DISTANCES = 1 << 22
 
 @register_detector
 class Fusion(Detector):
-    """`std(std(log hpm) + energy_weight std(energy)) + midlevel_weight alarm`.
+    """`std(std(log hpm) + energy_weight std(energy) + cosine_weight std(log(1 - cos))) + midlevel_weight alarm`.
 
-    `std` standardises over the training images, each left out of its own fit. A `cosine_weight` adds that much of
-    `std(log(1 - cos))` to the inner sum, which helps on near OOD and can fall behind `hpm` on far OOD. `cos` is the
-    largest cosine to a class mean in HPM's metric, about the mean of those means.
+    `std` standardises over the training images, each left out of its own fit. `cos` is the largest cosine to a class
+    mean in HPM's metric, about the mean of those means.
 
     The last layer tells classes apart but discards texture, which gives far OOD away; the middle keeps texture but is
     mere noise on near OOD. So the middle counts only where it is unusual: `alarm = max(std(log hpm_mid) - margin, 0)`.
@@ -39,9 +38,9 @@ class Fusion(Detector):
     name = "fusion"
     sweep = {"energy_weight": (0.0, 0.3, 0.6), "cosine_weight": (0.0, 1.0), "midlevel_weight": (0.5, 1.0, 2.0)}
     energy_weight: float = 0.3
-    midlevel_weight: float = 0.5
+    midlevel_weight: float = 1.0
     margin: float = 0.75
-    cosine_weight: float = 0.0
+    cosine_weight: float = 1.0
     by_class: bool = True
 
     @property
@@ -60,7 +59,7 @@ class Fusion(Detector):
         energies = training.reduce_logits(energy)
         statistics = training.statistics(on_sphere=True)
         self.whiten, self.centres = hpm_metric(statistics, RIDGE)
-        distances, cosines = left_out(statistics, self.whiten, self.centres, with_cosines=self.cosine_weight > 0)
+        distances, cosines = left_out(statistics, self.whiten, self.centres, with_cosines=True)
         columns = [log_distance(distances), energies]
         if self.midlevel_weight:
             middle = training.statistics(on_sphere=True, of="midlevel")
